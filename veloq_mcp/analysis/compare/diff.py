@@ -1,0 +1,243 @@
+"""`diff`: did the change help?"""
+
+from functools import partial
+from typing import Literal
+
+from pydantic import Field
+
+from veloq_mcp.analysis.compare.judge import Comparison, Verdict, compare, judge
+from veloq_mcp.analysis.compare.profile import Cost, Profile, profiles
+from veloq_mcp.analysis.core import members
+from veloq_mcp.analysis.core.arguments import DeviceArgs, DeviceChoice, PageArgs
+from veloq_mcp.analysis.core.context import Context
+from veloq_mcp.analysis.core.results import Model, Page
+from veloq_mcp.analysis.core.verb import verb
+from veloq_mcp.analysis.ncu.launches import describe_launch
+from veloq_mcp.analysis.ncu.report import DURATION, find_launch, metrics_of, number
+from veloq_mcp.errors import VeloqError
+from veloq_mcp.store.trace import Trace
+from veloq_mcp.text import duration
+
+_OTHERS_SHOWN = 3
+_NAMES_SHOWN = 5
+_NCU_NOISE = 0.02
+_NCU_COMPARED = (
+    r"^(sm|gpu|dram|lts|l1tex)__\w*throughput\.avg\.pct_of_peak_sustained_elapsed$|excessive$"
+    r"|^dram__bytes_(read|write)\.sum$|^smsp__inst_executed\.sum$|bank_conflicts.*shared\.sum$"
+    r"|^sm__warps_active.*pct|^launch__(registers_per_thread|shared_mem_per_block|grid_size)$"
+    r"|__t_sector_hit_rate\.pct$|^gpu__time_duration\.sum$|^launch__(grid|block)_dim"
+)
+
+Side = dict[tuple[int | None, int], Profile]
+
+
+class DiffArgs(PageArgs):
+    before: str = Field(description="capture, folder or glob")
+    after: str
+    by: Literal["kernel", "range", "api", "part"] = "kernel"
+    device: DeviceChoice | None = None
+    before_row_id: str | None = Field(None, description="ncu: launch:0")
+    after_row_id: str | None = None
+
+
+class Delta(Model):
+    name: str
+    before_ns: int | None = None
+    after_ns: int | None = None
+    delta_ns: int | None = None
+    before: int | float | None = None
+    after: int | float | None = None
+    change: float | None
+    before_count: float | None = None
+    after_count: float | None = None
+
+
+class DiffResult(Page[Delta]):
+    verdict: Verdict
+    summary: str
+    per: str | None = None
+    before_ns: int | None = None
+    after_ns: int | None = None
+    change: float | None = None
+    speedup: float | None = None
+    noise: float | None = None
+    device: int | None = None
+    rank: int | None = None
+    parts: list[Delta] = []
+    ranges: list[Delta] = []
+    api_calls: list[Delta] = []
+    new_kernels: list[str] = []
+    vanished_kernels: list[str] = []
+
+
+def _incomparable(args: DiffArgs, why: str, notes: list[str]) -> DiffResult:
+    return DiffResult.of([], 0, args, verdict="incomparable", summary=why, notes=notes)
+
+
+@verb("has_timeline|has_ncu", positional=("before", "after"))
+def diff(ctx: Context, args: DiffArgs) -> DiffResult:
+    """Compare two runs per step, or two ncu launches. Verdict: faster, slower, no_change or
+    incomparable, against noise; with changes by kernel, range, API call and breakdown part."""
+    names = (args.before, args.after)
+    traces = [None if ctx.workspace.members(name) else ctx.open(name) for name in names]
+    for trace in filter(None, traces):
+        ctx.require(trace, ctx.verb.shape)
+    reports = [trace for trace in traces if trace and "has_ncu" in trace.shape]
+    if len(reports) == 2:
+        return _diff_launches(args, *reports)
+    if reports:
+        why = "Nsight Compute fixes clocks and flushes caches: its times are not a timeline's."
+        return _incomparable(args, why, [])
+    if args.before_row_id or args.after_row_id:
+        raise VeloqError("bad_argument", "Row ids pick launches of Nsight Compute reports.")
+    notes: list[str] = []
+    before, after = (_load(ctx, args, *side, notes) for side in zip(names, traces, strict=True))
+    for name, side in zip(names, (before, after), strict=True):
+        if not side:
+            return _incomparable(args, f"{name} has no kernels, so its GPU time is unknown.", notes)
+    return _diff_runs(ctx, args, before, after, notes)
+
+
+def _load(ctx: Context, args: DiffArgs, name: str, trace: Trace | None, notes: list[str]) -> Side:
+    summarise = partial(profiles, DeviceArgs(**args.given("device")))
+    if trace:
+        notes += [f"{name}: {warning}" for warning in trace.manifest.warnings()]
+        return {(None, profile.device): profile for profile in summarise(trace, None)}
+    listing = ctx.workspace.members(name) or ctx.workspace.listing()
+    job = members.gather(listing, summarise, ctx.job, ctx.environment.cluster)
+    notes += [f"{name}: {note}" for note in job.notes]
+    return {(m.rank, i): profile for m in job.members for i, profile in enumerate(m.summary)}
+
+
+def _diff_runs(
+    ctx: Context, args: DiffArgs, before: Side, after: Side, notes: list[str]
+) -> DiffResult:
+    keys = [(key, key) for key in before if key in after] or list(zip(before, after, strict=False))
+    if len(before) != len(after):
+        notes.append(f"Before used {len(before)} GPUs and after {len(after)}; times are per GPU.")
+    compared = [(a, b, c) for a, b in keys if (c := compare(before[a], after[b]))]
+    if not compared:
+        return _incomparable(args, "The runs share no kernel, range or step.", notes)
+
+    def weight(pair: tuple[object, object, Comparison]) -> tuple[float, float]:
+        # Ranks in lock step take equally long; the one to show is the one whose own work moved.
+        sides = pair[2].before, pair[2].after
+        own = [
+            side.wall.ns - side.by["part"].get("exposed_communication", Cost()).ns for side in sides
+        ]
+        return round(sides[1].wall.ns / longest * 10), abs(own[1] - own[0])
+
+    longest = max(comparison.after.wall.ns for *_, comparison in compared) or 1
+    old_key, new_key, comparison = max(compared, key=weight)
+    old, new = before[old_key], after[new_key]
+    if len(compared) > 1:
+        notes.append(f"Of {len(compared)} GPUs, this is the slowest, or the one that changed most.")
+    if old.gpu and new.gpu and old.gpu != new.gpu:
+        notes.append(f"The GPUs differ: {old.gpu} and {new.gpu}.")
+    verdict, decider = judge(comparison, old.communication | new.communication)
+    deltas = {by: _deltas(comparison, by) for by in comparison.before.by}
+    wall, change = (comparison.before.wall.ns, comparison.after.wall.ns), comparison.change
+    summary = f"{duration(wall[0])} to {duration(wall[1])} per {comparison.per} ({change:+.1%})"
+    if decider:
+        row = next(row for row in deltas["kernel"] if row.name == decider)
+        summary += f" is within noise, but {decider} changed by {row.change or 0:+.1%}"
+        change = (row.delta_ns or 0) / wall[0]
+        notes.append("`change` is that kernel's change as a share of the wall time.")
+    elif verdict != "no_change" and deltas["part"]:
+        top = deltas["part"][0]
+        summary += (
+            f", mostly {top.name} ({duration(top.before_ns or 0)} to {duration(top.after_ns or 0)})"
+        )
+    kernels = [side.run.by["kernel"] for side in (old, new)]
+
+    def only_in(side: int) -> list[str]:
+        names = sorted(kernels[side].keys() - kernels[1 - side].keys())
+        return sorted(names, key=lambda name: -kernels[side][name].ns)[:_NAMES_SHOWN]
+
+    return DiffResult.of_all(
+        deltas[args.by],
+        args,
+        verdict=verdict,
+        summary=f"{summary}.",
+        per=comparison.per,
+        before_ns=round(wall[0]),
+        after_ns=round(wall[1]),
+        change=change,
+        speedup=wall[0] / wall[1] if wall[1] else None,
+        noise=comparison.noise,
+        device=new.device,
+        rank=new_key[0],
+        parts=deltas["part"][: 2 * _OTHERS_SHOWN],
+        ranges=deltas["range"][:_OTHERS_SHOWN],
+        api_calls=deltas["api"][:_OTHERS_SHOWN],
+        new_kernels=only_in(1),
+        vanished_kernels=only_in(0),
+        notes=[*notes, *comparison.notes],
+        next=[ctx.next("triage", "what limits it now", trace=args.after)],
+    )
+
+
+def _deltas(comparison: Comparison, by: str) -> list[Delta]:
+    """What changed, by size."""
+    before, after = comparison.before.by[by], comparison.after.by[by]
+    rows = []
+    for name in sorted(before.keys() | after.keys()):
+        old, new = before.get(name, Cost()), after.get(name, Cost())
+        recounted = abs(new.count - old.count) > 0.01 * old.count
+        rows.append(
+            Delta(
+                name=name,
+                before_ns=round(old.ns),
+                after_ns=round(new.ns),
+                delta_ns=round(new.ns) - round(old.ns),
+                change=new.ns / old.ns - 1 if old.ns else None,
+                before_count=old.count if recounted else None,
+                after_count=new.count if recounted else None,
+            )
+        )
+    return sorted((row for row in rows if row.delta_ns), key=lambda row: -abs(row.delta_ns or 0))
+
+
+def _diff_launches(args: DiffArgs, *reports: Trace) -> DiffResult:
+    launches = [
+        find_launch(report, row_id)
+        for report, row_id in zip(reports, (args.before_row_id, args.after_row_id), strict=True)
+    ]
+    old, new = (
+        metrics_of(report, [launch["id"]], _NCU_COMPARED)[launch["id"]]
+        for report, launch in zip(reports, launches, strict=True)
+    )
+    notes = [warning for report in reports for warning in report.manifest.warnings()]
+    if not old.get(DURATION) or not new.get(DURATION):
+        return _incomparable(args, f"A launch lacks {DURATION}.", notes)
+    first, second = (describe_launch(*pair) for pair in zip(launches, (old, new), strict=True))
+    if (first.grid, first.block) != (second.grid, second.block):
+        notes.append("The launch shapes differ, so the work may too.")
+    gpu = "SELECT min(text) FROM {} WHERE name = 'device__attribute_display_name'"
+    if len(gpus := {report.value(gpu.format(report["ncu_metrics"])) for report in reports}) > 1:
+        notes.append(f"The GPUs differ: {' and '.join(sorted(map(str, gpus)))}.")
+    rows = [
+        Delta(name=k, before=number(v), after=number(new[k]), change=new[k] / v - 1 if v else None)
+        for k, v in sorted(old.items())
+        if new.get(k, v) != v and k != DURATION
+    ]
+    rows.sort(
+        key=lambda row: (
+            -abs(old[row.name] - new[row.name]) / max(abs(old[row.name]), abs(new[row.name]))
+        )
+    )
+    change = new[DURATION] / old[DURATION] - 1
+    return DiffResult.of_all(
+        rows,
+        args,
+        verdict="no_change" if abs(change) <= _NCU_NOISE else "slower" if change > 0 else "faster",
+        summary=f"{first.name} ({first.row_id}) takes {duration(old[DURATION])}, {second.name} "
+        f"({second.row_id}) {duration(new[DURATION])} ({change:+.1%}).",
+        per="launch",
+        before_ns=first.duration_ns,
+        after_ns=second.duration_ns,
+        change=change,
+        speedup=old[DURATION] / new[DURATION],
+        noise=_NCU_NOISE,
+        notes=notes,
+    )

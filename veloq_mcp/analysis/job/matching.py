@@ -1,0 +1,123 @@
+"""Matching each collective across ranks whose clocks disagree.
+
+A collective ends at about the same moment on every rank, so the ends give the clock offsets.
+Durations need no clock: the last rank to arrive has the shortest, which is the transfer.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from veloq_mcp.arrays import NONE, Array, Columns
+
+_SHIFTS = 6
+_SAMPLE = 512
+_TIGHT_NS = 20_000
+_SLACK_NS = 100_000
+
+
+@dataclass
+class Stream:
+    """One rank's collectives on one communicator, in start order."""
+
+    kind: str
+    operation: Array
+    events: Columns
+
+
+@dataclass
+class Matching:
+    """`index[r, c]` is collective c's place in the stream of `ranks[r]`."""
+
+    group: str
+    ranks: list[int]
+    streams: list[Stream]
+    index: Array
+    offsets: list[int]
+    unmatched: int
+
+    @cached_property
+    def durations(self) -> Array:
+        spent = (s.events["end_ns"] - s.events["start_ns"] for s in self.streams)
+        return np.array([ns[places] for ns, places in zip(spent, self.index, strict=True)])
+
+    @cached_property
+    def waits(self) -> Array:
+        waits: Array = self.durations - self.durations.min(axis=0)
+        return waits
+
+
+def match_all(streams: dict[int, dict[str, Stream]], clocks: dict[int, str]) -> list[Matching]:
+    """One matching for each communicator. Ranks with the same `clocks` entry share a clock."""
+    groups: dict[str, dict[int, Stream]] = {}
+    for rank, own in streams.items():
+        for group, stream in own.items():
+            groups.setdefault(group, {})[rank] = stream
+    matchings = []
+    for group, members in groups.items():
+        first = max(members, key=lambda rank: len(members[rank].operation))
+        aligned = [
+            _align(members[first], stream, clocks[rank] == clocks[first])
+            for rank, stream in members.items()
+        ]
+        index = np.array([places for places, _ in aligned])
+        index = index[:, (index >= 0).all(axis=0)]
+        unmatched = sum(len(stream.operation) for stream in members.values()) - index.size
+        offsets = [offset for _, offset in aligned]
+        matchings.append(
+            Matching(group, [*members], [*members.values()], index, offsets, unmatched)
+        )
+    return matchings
+
+
+def _align(reference: Stream, other: Stream, same_clock: bool) -> tuple[Array, int]:
+    """The other's place for each of the reference's collectives, and its clock's lead."""
+    ours, theirs = reference.events["end_ns"], other.events["end_ns"]
+    if reference is other:
+        return np.arange(len(ours)), 0
+    if same_clock:
+        return _pair(reference, other, 0), 0
+    # Captures can begin a few collectives apart, so several pairings are tried.
+    extra = len(ours) - len(theirs)
+    scored = []
+    for shift in sorted({*range(-_SHIFTS, _SHIFTS + 1), extra}, key=abs):
+        rows = np.arange(max(shift, 0), min(len(ours), len(theirs) + shift))[:_SAMPLE]
+        rows = rows[reference.operation[rows] == other.operation[rows - shift]]
+        if len(rows) >= min(len(theirs), 3):
+            leads = np.sort(theirs[rows - shift] - ours[rows])
+            width = (len(leads) - 1) // 3
+            offset = int(leads[(leads[width:] - leads[: len(leads) - width]).argmin() + width // 2])
+            after = np.searchsorted(theirs_sorted := np.sort(theirs), ours + offset)
+            near = np.abs(
+                theirs_sorted[np.clip([after - 1, after], 0, len(theirs) - 1)] - ours - offset
+            )
+            scored.append(((1 / (1 + near.min(axis=0) / _TIGHT_NS)).sum(), shift, offset))
+    if not scored:
+        return np.full(len(ours), NONE), 0
+    best = max(scored, key=lambda candidate: candidate[0])
+    in_order = extra == 0 and (reference.operation == other.operation).all()
+    if in_order and best[0] < 2 * scored[0][0]:
+        return np.arange(len(ours)), int(np.median(theirs - ours))
+    return _pair(reference, other, best[2]), best[2]
+
+
+def _pair(reference: Stream, other: Stream, offset: int) -> Array:
+    """Pair like operations that end nearest each other, if they overlap in time."""
+    places = np.full(len(reference.operation), NONE)
+    for operation in np.intersect1d(reference.operation, other.operation):
+        ours, theirs = (np.flatnonzero(s.operation == operation) for s in (reference, other))
+        theirs = theirs[np.argsort(other.events["end_ns"][theirs], kind="stable")]
+        start, end = (reference.events[edge][ours] + offset for edge in ("start_ns", "end_ns"))
+        ends = other.events["end_ns"][theirs]
+        after = np.clip(np.searchsorted(ends, end), 0, len(ends) - 1)
+        before = np.maximum(after - 1, 0)
+        nearest = np.where(np.abs(ends[before] - end) <= np.abs(ends[after] - end), before, after)
+        overlap = np.minimum(end, ends[nearest]) - np.maximum(
+            start, other.events["start_ns"][theirs[nearest]]
+        )
+        closest_first = np.argsort(np.abs(ends[nearest] - end), kind="stable")
+        closest_first = closest_first[overlap[closest_first] >= -_SLACK_NS]
+        winners = closest_first[np.unique(nearest[closest_first], return_index=True)[1]]
+        places[ours[winners]] = theirs[nearest[winners]]
+    return places

@@ -1,0 +1,1 @@
+"""Verbs on what Nsight Systems samples beside the timeline."""

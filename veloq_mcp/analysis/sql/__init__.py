@@ -1,0 +1,1 @@
+"""The `sql` verb and its sandbox."""

@@ -1,0 +1,1 @@
+"""Verbs on any timeline capture."""

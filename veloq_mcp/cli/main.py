@@ -1,0 +1,89 @@
+"""The `veloq-mcp` command. Each subcommand loads only what it needs."""
+
+import os
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from textwrap import shorten
+from typing import NoReturn
+
+from veloq_mcp import __version__
+from veloq_mcp.errors import VeloqError
+
+FAILED, INTERRUPTED = 2, 130
+
+
+def _overview(words: Sequence[str]) -> str:
+    from veloq_mcp.cli import housekeeping, serve
+    from veloq_mcp.cli.verbs import open_session
+
+    commands = {
+        "serve": serve.ABOUT,
+        "cache": housekeeping.CACHE_ABOUT,
+        "doctor": housekeeping.DOCTOR_ABOUT,
+    }
+    verbs = open_session(words).environment.verbs
+    commands |= {name.replace("_", "-"): verb.description for name, verb in verbs.items()}
+    listed = (
+        f"  {name:32} {shorten(text, 64, placeholder='...')}" for name, text in commands.items()
+    )
+    return "\n".join(
+        [
+            "usage: veloq-mcp COMMAND [TRACE] [--flag value ...]",
+            "\nFind out why a GPU program is slow. Start with `veloq-mcp triage TRACE`.\n",
+            *listed,
+        ]
+    )
+
+
+def _dispatch(words: list[str]) -> int:
+    if words[:1] == ["--version"]:
+        print(f"veloq-mcp {__version__}")
+    elif not words or words[0] in ("-h", "--help", "help"):
+        print(_overview(words))
+    elif words[0].startswith("-"):
+        raise VeloqError("bad_argument", f"The command comes first, then {words[0]}.")
+    elif words[0] == "serve":
+        from veloq_mcp.cli.serve import run_serve
+
+        run_serve(words[1:])
+    elif words[0] in ("cache", "doctor"):
+        from veloq_mcp.cli.housekeeping import run_cache, run_doctor
+
+        (run_cache if words[0] == "cache" else run_doctor)(words[1:])
+    else:
+        from veloq_mcp.cli.verbs import run_verb
+
+        return run_verb(words[0], words[1:])
+    return 0
+
+
+def run(words: list[str]) -> int:
+    try:
+        return _dispatch(words)
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    except BrokenPipeError:
+        return FAILED
+    except (VeloqError, OSError) as cause:
+        from veloq_mcp.cli.terminal import emit
+        from veloq_mcp.text import printable
+
+        error = cause if isinstance(cause, VeloqError) else VeloqError("io_error", str(cause))
+        # A server's stdout carries only the protocol.
+        if words[0] != "serve" and ("--json" in words or not sys.stdout.isatty()):
+            emit(error.to_json(), as_json=True)
+        else:
+            print(f"veloq-mcp: {error.code}: {printable(error.message)}", file=sys.stderr)
+        return FAILED
+
+
+def main() -> NoReturn:
+    status = run(sys.argv[1:])
+    imports = sys.modules.get("veloq_mcp.imports")
+    if imports and imports.any_running():
+        # Native threads cannot be stopped; what they leave is removed by the next import.
+        with suppress(OSError):
+            sys.stdout.flush()
+        os._exit(status)
+    sys.exit(status)

@@ -1,0 +1,43 @@
+"""`serve`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from veloq_mcp.cli.parsing import Parser, add_common
+from veloq_mcp.server.gating import Gate, choose_tools
+from veloq_mcp.workspace import Workspace
+
+ABOUT = "Serve MCP over stdio, or over streamable HTTP."
+
+
+def run_serve(words: Sequence[str]) -> None:
+    parser = Parser("serve", ABOUT)
+    parser.add_argument(
+        "paths", nargs="*", metavar="PATH", help="all that tools may read (default: this folder)"
+    )
+    parser.add_argument("--tools", default="", metavar="NAMES", help="offer only these; globs work")
+    parser.add_argument("--http", action="store_true")
+    parser.add_argument("--host", default="127.0.0.1", help="others need VELOQ_HTTP_TOKEN")
+    parser.add_argument("--port", type=int, default=8000)
+    parser.add_argument("--allow-host", action="append", default=[], metavar="NAME")
+    add_common(parser)
+    options = parser.parse(words)
+
+    # Desktop clients start servers in /, which nobody means as a workspace.
+    here = Path.cwd()
+    paths = options.paths or ([] if here == here.parent else [here])
+    gate = Gate(Workspace(paths))
+
+    # These take a second or two to load, which an import started by the gate can use.
+    from veloq_mcp.server.app import build_server, serve_stdio
+    from veloq_mcp.session import Session
+
+    session = Session(paths, recipes=options.recipes, cluster=options.cluster)
+    offered = choose_tools(session.environment.verbs, options.tools.replace(",", " ").split())
+    server = build_server(session, gate, offered)
+    if options.http:
+        from veloq_mcp.server.http import serve_http
+
+        serve_http(server, options.host, options.port, options.allow_host)
+    else:
+        serve_stdio(server)

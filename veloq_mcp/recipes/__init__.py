@@ -1,0 +1,1 @@
+"""Recipes: chains of verb calls, declared in TOML."""

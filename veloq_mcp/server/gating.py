@@ -1,0 +1,68 @@
+"""Which tools a server lists. It is settled once: a list may not change as calls are made."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from veloq_mcp import imports
+from veloq_mcp.analysis.core.verb import Verb
+from veloq_mcp.errors import VeloqError, closest
+from veloq_mcp.job import Job
+from veloq_mcp.sources.detect import SQLITE_MAGIC, format_of
+from veloq_mcp.store import cache, shape
+from veloq_mcp.workspace import Workspace
+
+# Only an import tells a capture's exact shape, and listing must not wait long for one.
+_MOST_FILES = 32
+_MOST_UNPACKED_BYTES = 400 * 2**20
+_USUAL_COMPRESSION = 10
+
+
+def _unpacked_size(path: Path) -> int:
+    with path.open("rb") as file:
+        is_plain = file.read(len(SQLITE_MAGIC)).lstrip().startswith((SQLITE_MAGIC, b"{", b"["))
+    return path.stat().st_size * (1 if is_plain else _USUAL_COMPRESSION)
+
+
+class Gate:
+    def __init__(self, workspace: Workspace) -> None:
+        """Starts importing a few small files at once, while the server is still loading."""
+        self._files = [] if workspace.folders else list(workspace.files)
+        self._exact = False
+        with suppress(OSError):
+            self._exact = len(self._files) <= _MOST_FILES and (
+                sum(map(_unpacked_size, self._files)) <= _MOST_UNPACKED_BYTES
+            )
+            for path in self._files if self._exact else []:
+                if not cache.find(path):
+                    imports.start(path)
+
+    def _shape(self, path: Path) -> set[str]:
+        """An unknown shape hides nothing."""
+        if self._exact:
+            with suppress(VeloqError, OSError):
+                return set(imports.store_of(path, Job()).entry.manifest.shape)
+        format = format_of(path)
+        return shape.possible_shapes(format) if format else set(shape.HOW_TO_CAPTURE)
+
+    def listed(self, verbs: Sequence[Verb]) -> list[Verb]:
+        if not self._files:
+            return list(verbs)
+        shapes = [self._shape(path) for path in self._files]
+        timelines = [held for held in shapes if "has_timeline" in held]
+        for held in timelines if len(timelines) > 1 else []:
+            held.add("multi_rank")
+        distinct = {frozenset(held) for held in shapes}
+        return [v for v in verbs if any(not shape.missing(v.shape, held) for held in distinct)]
+
+
+def choose_tools(verbs: Mapping[str, Verb], patterns: Sequence[str]) -> list[Verb]:
+    """The subset that `--tools` names; all, if it names none."""
+    patterns = [pattern.replace("-", "_") for pattern in patterns]
+    for pattern in patterns:
+        if not any(fnmatchcase(name, pattern) for name in verbs):
+            raise VeloqError(
+                "bad_argument", f"No tool matches {pattern!r}.{closest(pattern, verbs)}"
+            )
+    return [v for n, v in verbs.items() if any(fnmatchcase(n, p) for p in patterns or ["*"])]

@@ -1,0 +1,84 @@
+"""The one way in, for the server, the command line and Python programs."""
+
+import logging
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from veloq_mcp import limits
+from veloq_mcp.analysis.core.context import Context, Environment
+from veloq_mcp.analysis.core.output import fit, to_json
+from veloq_mcp.analysis.core.results import Result
+from veloq_mcp.analysis.core.verb import Verb
+from veloq_mcp.catalog import load_catalog
+from veloq_mcp.errors import VeloqError, closest
+from veloq_mcp.job import Job
+from veloq_mcp.store import cache
+from veloq_mcp.store.cache import DamagedStoreError
+from veloq_mcp.workspace import Workspace
+
+StrPath = str | os.PathLike[str]
+_ATTEMPTS = 3
+
+
+class Session:
+    """Calls tools by name.
+
+    With `paths`, tools read only those files and folders, as under `serve`. Without, they read
+    any path, and `traces` lists the current folder.
+    """
+
+    def __init__(
+        self,
+        paths: StrPath | Iterable[StrPath] | None = None,
+        *,
+        recipes: Iterable[StrPath] = (),
+        cluster: str | None = None,
+    ) -> None:
+        if paths is None:
+            workspace = Workspace([Path.cwd()], confined=False)
+        else:
+            workspace = Workspace([paths] if isinstance(paths, str | os.PathLike) else paths)
+        self.environment = Environment(workspace, load_catalog(map(Path, recipes)), cluster)
+
+    @property
+    def tools(self) -> list[str]:
+        return list(self.environment.verbs)
+
+    def verb(self, tool: str) -> Verb:
+        verbs = self.environment.verbs
+        if tool not in verbs:
+            raise VeloqError("not_found", f"No tool is named {tool!r:.100}.{closest(tool, verbs)}")
+        return verbs[tool]
+
+    def call(self, tool: str, /, **arguments: Any) -> dict[str, Any]:
+        """The JSON that the MCP tool returns. Raises VeloqError."""
+        return self.answer(tool, arguments, Job())[1]
+
+    def result(self, tool: str, /, **arguments: Any) -> Result:
+        """The tool's typed result, neither rounded nor cut to a token budget."""
+        return self.answer(tool, arguments, Job())[0]
+
+    def answer(
+        self, tool: str, arguments: Mapping[str, Any], job: Job
+    ) -> tuple[Result, dict[str, Any]]:
+        verb = self.verb(tool)
+        given = {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in arguments.items()}
+        args = verb.arguments.parse(tool, given)
+        for _ in range(_ATTEMPTS):
+            try:
+                result = verb.run(Context(self.environment, verb, args, job), args)
+                return result, fit(
+                    to_json(result), limits.RESULT_TOKENS, getattr(args, "offset", 0)
+                )
+            except DamagedStoreError as damaged:
+                cache.remove(damaged.store)
+            except VeloqError:
+                raise
+            except OSError as error:
+                raise VeloqError("io_error", f"{tool} failed: {error}") from error
+            except Exception as error:
+                logging.getLogger(__name__).debug("%s failed", tool, exc_info=True)
+                raise VeloqError("internal", f"{tool} met a bug: {error!r:.500}") from error
+        raise VeloqError("io_error", "The store keeps vanishing: raise VELOQ_CACHE_LIMIT.")

@@ -1,0 +1,1 @@
+"""Tracy captures and CSV exports."""

@@ -72,6 +72,11 @@ def percent(part: float, whole: float) -> str:
     return f"{share:.0f}%" if 10 <= abs(share) < 99 else f"{share:.1f}%"
 
 
+def counted(count: int, noun: str) -> str:
+    plural = "es" if noun.endswith("ch") else "s"
+    return f"{count:,} {noun}{plural * (count != 1)}"
+
+
 def some(items: list[object] | list[int] | list[str], most: int = 8) -> str:
     """A comma list that names only the first few."""
     rest = f" and {len(items) - most} more" if len(items) > most else ""

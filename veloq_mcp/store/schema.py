@@ -38,6 +38,7 @@ class Role(IntEnum):
     collective = 9
     os = 10
     unrecorded_launch = 11
+    slow_launch = 12
 
 
 class Direction(IntEnum):

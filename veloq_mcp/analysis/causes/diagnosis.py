@@ -13,7 +13,8 @@ from veloq_mcp.text import duration, percent, shorten
 
 _UNEXPLAINED = {
     "idle_unknown": "has no launch call to explain it, or may hide unrecorded work",
-    "idle_queued": "passed with work already launched: it waited for another stream, GPU or process",
+    "idle_queued": "passed with work already launched: it waited for another GPU or process, "
+    "or for work that the capture lacks",
 }
 
 
@@ -41,10 +42,11 @@ class Diagnosis(Result):
 
 
 def breakdown_of(ledger: Ledger) -> Breakdown:
+    warm_up = min(ledger.warm_up_end, ledger.end) - ledger.start
     return Breakdown(
         device=ledger.device.device,
         span_ns=ledger.span_ns,
-        warmup_ns=min(ledger.warm_up_end, ledger.end) - ledger.start or None,
+        warmup_ns=warm_up or None,
         parts=ledger.parts(),
     )
 
@@ -111,5 +113,5 @@ def diagnose(scope: Scope, found: list[Ledger] | None = None) -> Diagnosis:
         if not case.findings:
             result.next = [case.call("stats", "the kernels, by time")]
     if first:
-        result.summary = "The capture is incomplete, so idle time may not be real."
+        result.summary = "The capture is incomplete: GPU time that it lacks is unknown, not idle."
     return result

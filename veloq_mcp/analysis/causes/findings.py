@@ -80,10 +80,12 @@ class Case:
         ledger.take(portion)
 
     def heaviest_name(self, per_op: Array) -> tuple[str, Array]:
-        """The name with the most of this time, and which operations have it."""
-        name_id = self.ledger.work["name_id"]
-        top = int(sum_by(name_id, per_op, int(name_id.max()) + 1).argmax())
-        return shorten(self.ledger.trace.texts([top])[top]), name_id == top
+        """The kernel with the most of this time, and its launches. Templates count apart."""
+        work = self.ledger.work
+        whole = work["demangled_id"]
+        these = whole == sum_by(whole, per_op, int(whole.max()) + 1).argmax()
+        short = int(work["name_id"][these.argmax()])
+        return shorten(self.ledger.trace.texts([short])[short]), these
 
 
 Detector = Callable[[Case], None]

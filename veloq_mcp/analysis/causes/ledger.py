@@ -14,7 +14,7 @@ from veloq_mcp.arrays import Array, Columns, length, select
 from veloq_mcp.store.schema import Op
 
 WORK_COLUMNS = (
-    f"id, n, name_id, pid, stream, communication, host_memory, migration, bytes, replay_id, "
+    f"id, n, name_id, demangled_id, pid, stream, communication, host_memory, migration, bytes, replay_id, "
     f"graph_id, {idle.NEIGHBOUR_COLUMNS}, "
     "least(grid_x::DOUBLE * grid_y * grid_z, 2147483647)::INTEGER AS blocks"
 )
@@ -86,7 +86,7 @@ class Ledger:
             before = int(np.searchsorted(self.work["start_ns"], steps.edges[0]))
             if before <= max(_EARLY_SHARE * count, 2 * count / (len(steps.edges) + 1)):
                 end = max(end, int(steps.edges[steps.warm_up]))
-        loading = self.idle.parts["module_load"]
+        loading = self.idle.parts["module_load"] + self.idle.parts["slow_launch"]
         loads = (loading >= _LOAD_NS) & (2 * loading >= self.idle.end - self.idle.start)
         early = self.after <= _EARLY_SHARE * count
         # Loads that go on all through the run are a problem of their own.

@@ -9,7 +9,7 @@ from veloq_mcp.analysis.ncu.verdict import bound_of, rule_findings
 from veloq_mcp.analysis.triton.kernels import TritonKernel, launch_notes, list_kernels
 from veloq_mcp.analysis.triton.variants import compilations_of, variant_differences
 from veloq_mcp.store.trace import Trace
-from veloq_mcp.text import duration, some, sql_equals
+from veloq_mcp.text import counted, duration, some, sql_equals
 
 _MOST_KERNELS = 20
 
@@ -43,15 +43,16 @@ def diagnose_report(trace: Trace) -> Diagnosis:
             Finding(
                 kind=rule.rule if rule and saving else f"{bound}_bound",
                 recoverable_ns=round(totals[name] * min(saving, 100) / 100) if saving else None,
-                summary=f"{longest.name} takes {duration(totals[name])} in {len(kernels[name])} "
-                f"launches. {verdict}{estimate}",
+                summary=f"{longest.name} takes {duration(totals[name])} in "
+                f"{counted(len(kernels[name]), 'launch')}. {verdict}{estimate}",
                 evidence=[longest.row_id],
                 fix=rule.message if rule else "Profile with --set full for NVIDIA's findings.",
                 next=NextCall(tool="ncu_inspect", args=args, why="its verdict in full"),
             )
         )
     summary = (
-        f"{len(launches)} launches of {len(kernels)} kernels take {duration(sum(totals.values()))}."
+        f"{duration(sum(totals.values()))} in {counted(len(launches), 'launch')} of "
+        f"{counted(len(kernels), 'kernel')}."
     )
     return _ranked(trace, summary, findings)
 

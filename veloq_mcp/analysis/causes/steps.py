@@ -15,6 +15,7 @@ from veloq_mcp.store.trace import Record, id_list
 
 Method = Literal["ranges", "graph_replays", "kernel_period"]
 _STEP_WORD = re.compile(r"(?i)step|iter|batch")
+_LEAST_COVERAGE = 0.4
 _SLOW = 1.5
 _SIGMAS = 5
 _MOST_WARM_UP_STEPS = 10
@@ -87,12 +88,14 @@ def find_steps(scope: Scope, work: Columns, name: str | None = None) -> Steps | 
 
 
 def _main_stream(work: Columns) -> Columns:
-    """Side streams run ahead or behind, so steps are cut where the main one is."""
+    """Side streams run ahead or behind, so steps are cut on the main one, if there is one."""
     if not length(work):
         return work
     computing = np.isin(work["kind"], (Op.kernel, Op.graph)) & (work["communication"] == 0)
     weight = (work["end_ns"] - work["start_ns"]) * (computing if computing.any() else 1)
     lane = max((rows for _, rows in groups(work["stream"])), key=lambda rows: weight[rows].sum())
+    if 2 * weight[lane].sum() < weight.sum() and computing.any():
+        lane = np.flatnonzero(computing)
     wanted = ("start_ns", "end_ns", "kind", "name_id", "thread", "launch_start_ns", "pid")
     return {name: work[name][lane] for name in wanted}
 
@@ -121,7 +124,7 @@ def _best_family(scope: Scope, work: Columns, ranges: str, named: bool) -> Recor
         coverage = min((own + others) / max(whole, 1), 1)
         if family["name"] == "ProfilerStep":
             return 2, own, 0
-        if _STEP_WORD.search(family["name"]) and family["count"] >= 2 and coverage >= 0.4:
+        if _STEP_WORD.search(family["name"]) and family["count"] >= 2 and coverage >= _LEAST_COVERAGE:
             return 1, round(coverage * 3), family["count"]
         # A loader thread's ranges span the other threads' launches but own few.
         if family["count"] >= 3 and coverage >= 0.7 and own >= 0.2 * whole:
@@ -185,6 +188,8 @@ def _from_sequence(work: Columns, main: Columns) -> Steps | None:
         computing = np.isin(main["kind"], (Op.kernel, Op.graph))
         start, end, symbols = (main[c][computing] for c in ("start_ns", "end_ns", "name_id"))
     if (period := find_period(symbols)) is None or len(starts := find_repeats(symbols, period)) < 3:
+        return None
+    if (len(starts) - 1) * period < _LEAST_COVERAGE * len(symbols):
         return None
     # The wait before a step's first operation belongs to that step.
     edges = np.append(start[starts[0]], np.maximum.accumulate(end)[starts[1:] - 1])

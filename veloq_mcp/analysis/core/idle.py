@@ -28,6 +28,7 @@ ROLES_OF_CAUSE = {
     "mpi": (Role.communication, Role.collective),
     "sync": (Role.sync,),
     "copy_call": (Role.copy,),
+    "slow_launch": (Role.slow_launch,),
     "launch": (Role.launch, Role.graph_launch),
     "os_blocked": (Role.os,),
 }
@@ -90,8 +91,8 @@ def explain(trace: Trace, start: Array, end: Array, before: Columns, after: Colu
 
 def _may_hide_work(trace: Trace, idle: Idle, before: Columns) -> Array:
     """Which gaps the GPU may have spent on work that the capture lacks."""
-    if not trace.manifest.has_caveat("unrecorded") or trace.manifest.has_caveat("lost"):
-        return np.full(len(idle.start), trace.manifest.has_caveat("lost"))
+    if trace.manifest.has_caveat("lost"):
+        return np.ones(len(idle.start), bool)
     hidden = trace.columns(
         f"SELECT start_ns FROM {trace['host_calls']} "
         f"WHERE role = {Role.unrecorded_launch} ORDER BY 1"

@@ -19,6 +19,7 @@ COLOURS = {
     "idle_allocation": "#8c6d31",
     "idle_copy_call": "#9ed9b8",
     "idle_module_load": "#c9c24a",
+    "idle_slow_launch": "#8a8a1f",
     "idle_mpi": "#c5aee0",
     "idle_um_migration": "#39c0cf",
     "idle_warmup": "#f6d7a0",

@@ -17,6 +17,7 @@ from veloq_mcp.store.build.events import Names, factorize, first_match
 from veloq_mcp.store.manifest import Manifest
 from veloq_mcp.store.schema import REPLAYS, Call, Direction, Op, Role
 
+_STRAY_SHARE = 0.01
 _INHERITED = {
     "thread": "thread",
     "launch_start_ns": "start_ns",
@@ -95,8 +96,9 @@ def mark_unrecorded(calls: Columns, has_kernels: bool, names: Names, manifest: M
             "let the program exit cleanly.",
         )
     elif inner := int((kernels & (start < start[linked].max(initial=-(2**62)))).sum()):
+        # Where a capture stops, a few launches on the slower streams are always still queued.
         manifest.warn(
-            "unrecorded",
+            "unrecorded" if inner > _STRAY_SHARE * linked.sum() else "launches",
             f"{inner:,} kernel launches have no recorded kernel, so the GPU may be busy where it "
             "looks idle.",
         )

@@ -28,7 +28,7 @@ from veloq_mcp.store.build.launches import find_replays, link_launches, mark_unr
 from veloq_mcp.store.build.parquet import write_table
 from veloq_mcp.store.build.ranges import link_backward, name_paths, nest
 from veloq_mcp.store.manifest import Manifest
-from veloq_mcp.store.schema import Call, Direction, Op
+from veloq_mcp.store.schema import Call, Direction, Op, Role
 
 _COMMON = {"start_ns": "int64", "end_ns": "int64", "pid": "int64", "name_id": "int32"}
 _HOST = _COMMON | {"tid": "int64"}
@@ -40,6 +40,8 @@ _OPS = _COMMON | {
 _CALLS = _HOST | {"kind": "int8", "twin": "int8", "correlation": "int64"}
 _RANGES = _HOST | {"category": "int8", "closure": "int8"}
 _TIME_COLUMNS = ("start_ns", "end_ns", "time_ns")
+# A launch takes microseconds; one this slow is loading code, or blocked.
+_SLOW_LAUNCH_NS = 500_000
 _EPOCH_SIZED = 10**15
 _LONGEST_NS = 2**52
 
@@ -158,6 +160,8 @@ def _prepare_calls(calls: Columns, names: Names) -> None:
     codes, pairs = factorize(calls["name_id"].astype(np.int64) * len(Call) + calls["kind"])
     roles = [vocabulary.role_of(Call(p % len(Call)), names.texts[p // len(Call)]) for p in pairs]
     calls["role"] = np.array(roles, np.int8)[codes]
+    slow = calls["end_ns"] - calls["start_ns"] > _SLOW_LAUNCH_NS
+    calls["role"][slow & (calls["role"] == Role.launch)] = Role.slow_launch
 
 
 def _prepare_ops(ops: Columns, names: Names) -> None:

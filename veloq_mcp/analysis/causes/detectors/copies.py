@@ -88,7 +88,7 @@ def exposed_copy(case: Case) -> None:
         case.report(
             "exposed_copy",
             portion,
-            f"{exposed.sum():,} copies and fills{_rates(case, exposed)} take "
+            f"{exposed.sum():,} copies and fills{_rates(case, case.ledger.copying)} take "
             f"{case.amount(portion.ns)} with no compute beside them.",
             "Move less data, or overlap copies with compute on another stream.",
             case.call("stats", "rates by direction", type=kind),

@@ -8,7 +8,7 @@ from veloq_mcp.analysis.core import idle
 from veloq_mcp.analysis.core.intervals import Coverage
 from veloq_mcp.analysis.core.results import NextCall
 from veloq_mcp.arrays import Array, groups
-from veloq_mcp.text import duration, percent, shorten
+from veloq_mcp.text import counted, duration, percent, shorten
 
 # Some latency between launches is unavoidable.
 _LAUNCH_SHARE = 0.1
@@ -28,12 +28,21 @@ _BLOCKING = {
         "while the host loads or compiles code",
         "Stop recompiling: fix shapes, cache the kernels, or set CUDA_MODULE_LOADING=EAGER.",
     ),
+    "slow_launch": (
+        "slow_launch",
+        "while single launch calls block, as when a kernel is loaded on first use",
+        "Warm each kernel up before measuring, or set CUDA_MODULE_LOADING=EAGER.",
+    ),
     "profiler": (
         "profiler_overhead",
         "for the profiler itself, which an unprofiled run would not be",
         "Trace fewer APIs, or capture a shorter steady-state window.",
     ),
 }
+
+
+def _gap_count(portion: Portion) -> str:
+    return counted(int(np.count_nonzero(portion.per_gap)), "gap")
 
 
 def _gaps_call(case: Case, portion: Portion) -> NextCall:
@@ -59,7 +68,7 @@ def blocking_calls(case: Case) -> None:
             evidence, where = _evidence(case, portion, cause)
             summary = (
                 f"The GPU is idle {case.amount(portion.ns)} {when}: "
-                f"{np.count_nonzero(portion.per_gap):,} gaps{where}."
+                f"{_gap_count(portion)}{where}."
             )
             case.report(kind, portion, summary, fix, _gaps_call(case, portion), evidence=evidence)
 
@@ -80,7 +89,7 @@ def host_bound(case: Case) -> None:
     case.report(
         "host_bound",
         portion,
-        f"The GPU is idle {case.amount(portion.ns)} in {np.count_nonzero(portion.per_gap):,} gaps "
+        f"The GPU is idle {case.amount(portion.ns)} in {_gap_count(portion)} "
         f"while the host does other work{place}{waiting}.",
         "Speed up that host code or overlap it with the GPU: for data loading, more workers, "
         "prefetching, or decoding on the GPU.",

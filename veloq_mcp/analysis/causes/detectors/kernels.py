@@ -12,6 +12,7 @@ _LONG_ENOUGH_NS = 20_000
 _UNDERFILLED_SHARE = 0.1
 _HOT_SHARE = 0.25
 _WELL_FED = 0.1
+_WELL_FILLED = 0.2
 
 
 def underfilled_gpu(case: Case) -> None:
@@ -38,7 +39,7 @@ def underfilled_gpu(case: Case) -> None:
 
 
 def hot_kernel(case: Case) -> None:
-    """Some kernel is always the largest, so it is a finding only once the GPU is kept fed."""
+    """Some kernel is always the largest, so it is a finding only once the GPU is fed and full."""
     ledger = case.ledger
     kernels = ledger.computing & (ledger.work["kind"] == Op.kernel)
     if not kernels.any():
@@ -47,7 +48,9 @@ def hot_kernel(case: Case) -> None:
     portion = ledger.portion(these & kernels)
     if not case.matters(portion.ns, _HOT_SHARE):
         return
-    if case.matters(sum(finding.recoverable_ns or 0 for finding in case.findings), _WELL_FED):
+    lost = {finding.kind: finding.recoverable_ns or 0 for finding in case.findings}
+    unfilled = lost.pop("underfilled_gpu", 0)
+    if case.matters(sum(lost.values()), _WELL_FED) or case.matters(unfilled, _WELL_FILLED):
         case.notes.append(f"After these, tune {name}: {case.amount(portion.ns)}.")
         return
     slowest = ledger.row_id(largest(portion.ops, 1)[0])

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from benchmarks.harness import SHARED, run
 from examples.workload import US, Thread, Workload, write_nsys
+from examples.workload import training as training_loop
 
 
 def _once(path: Path, make: Callable[[Path], object]) -> Path:
@@ -58,7 +59,10 @@ def kineto(work: Path) -> Path:
 
     def make(target: Path) -> None:
         text = gzip.decompress((SHARED / "traces/kineto/a100_nccl_metadata.json.gz").read_bytes())
-        start, end = text.index(b'"traceEvents": [') + 16, text.rindex(b"}", 0, text.index(b'"INFO"')) + 1
+        start, end = (
+            text.index(b'"traceEvents": [') + 16,
+            text.rindex(b"}", 0, text.index(b'"INFO"')) + 1,
+        )
         counter = re.compile(rb'("ts": |"correlation": |"External id": |"id": |ProfilerStep#)(\d+)')
         with target.open("wb") as file:
             file.write(text[:start])
@@ -89,3 +93,7 @@ def triton(work: Path) -> Path:
                 file.write(line * (65 if event["event_type"] == "launch" else 1))
 
     return _once(work / "launches.ndjson", make)
+
+
+def small(path: Path) -> Path:
+    return write_nsys(training_loop(load_ms=1, steps=2), path)

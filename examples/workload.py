@@ -62,7 +62,9 @@ class Thread:
     def call(self, name: str, ns: float = 4 * US) -> int:
         correlation, start = len(self.workload.calls) + 1, self.now
         self.work(ns)
-        self.workload.calls.append(HostEvent(name, start, self.now, self.pid, self.tid, correlation))
+        self.workload.calls.append(
+            HostEvent(name, start, self.now, self.pid, self.tid, correlation)
+        )
         return correlation
 
     def block(self, name: str, ns: float) -> None:
@@ -103,7 +105,9 @@ class Thread:
             self.enqueue("graph", "", sum(ns for _, ns in nodes), correlation, graph=graph)
         for index, (name, ns) in enumerate([] if whole else nodes):
             kind, size = ("memcpy", 2**20) if name == "DtoD" else ("kernel", 0)
-            self.enqueue(kind, name, ns, correlation, bytes=size, graph=graph, node=graph << 32 | index)
+            self.enqueue(
+                kind, name, ns, correlation, bytes=size, graph=graph, node=graph << 32 | index
+            )
 
     def sync(self) -> None:
         drained = max(self.free_at.values(), default=0)
@@ -162,7 +166,9 @@ def write_nsys(workload: Workload, path: Path) -> Path:
     for e in workload.ranges:
         closer = e.closed_by and global_id(e.pid, e.closed_by)
         thread = global_id(e.pid, e.tid)
-        rows["NVTX_EVENTS"].append((e.start, e.end, 60 if closer else 59, e.name, None, thread, closer, 0))
+        rows["NVTX_EVENTS"].append(
+            (e.start, e.end, 60 if closer else 59, e.name, None, thread, closer, 0)
+        )
     devices = sorted({op.device for op in workload.ops})
     rows["TARGET_INFO_GPU"] = [(device, device, "Generated GPU", 108) for device in devices]
     rows["META_DATA_CAPTURE"] = list(workload.settings)
@@ -182,7 +188,9 @@ def write_nsys(workload: Workload, path: Path) -> Path:
 
 def training(load_ms: float, steps: int = 12) -> Workload:
     """A training loop that waits `load_ms` for each batch."""
-    workload = Workload(settings=[("PROCESS_0:COMMAND", "python"), ("PROCESS_0:ARGUMENT_0", "train.py")])
+    workload = Workload(
+        settings=[("PROCESS_0:COMMAND", "python"), ("PROCESS_0:ARGUMENT_0", "train.py")]
+    )
     main = Thread(workload)
     for step in range(steps):
         with main.range(f"step {step}"):

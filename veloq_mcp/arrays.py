@@ -62,13 +62,16 @@ def runs(keys: Array) -> Iterator[tuple[int, slice]]:
 
 def stable_order(keys: Array) -> Array:
     """A stable argsort. Small keys get numpy's radix sort, which is several times quicker."""
-    if len(keys) and keys.min() >= -(2**15) and keys.max() < 2**15:
-        keys = keys.astype(np.int16)
+    if len(keys) and (spread := int(keys.max()) - int(low := keys.min())) < 2**16:
+        keys = (keys - low).astype(np.uint8 if spread < 2**8 else np.uint16)
     return np.argsort(keys, kind="stable")
 
 
 def groups(keys: Array) -> Iterator[tuple[int, Array]]:
     """Each distinct key, ascending, with its rows in their original order."""
+    if len(keys) and keys[0] == keys[-1] and (keys == keys[0]).all():
+        yield int(keys[0]), np.arange(len(keys))
+        return
     order = stable_order(keys)
     for key, place in runs(keys[order]):
         yield key, order[place]

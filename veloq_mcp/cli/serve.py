@@ -1,5 +1,7 @@
 """`serve`."""
 
+import gc
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -26,11 +28,22 @@ def run_serve(words: Sequence[str]) -> None:
     # Desktop clients start servers in /, which nobody means as a workspace.
     here = Path.cwd()
     paths = options.paths or ([] if here == here.parent else [here])
+    # An import takes the interpreter lock often and briefly; 5 ms waits for it would add up.
+    sys.setswitchinterval(0.0005)
     gate = Gate(Workspace(paths))
 
-    # These take a second or two to load, which an import started by the gate can use.
+    # These take a second to load, which an import started by the gate can use. They make
+    # nothing but long-lived objects, so collecting meanwhile would be wasted.
+    gc.disable()
+    import numpy.ma  # noqa: F401  (DuckDB would load it during the first query)
+
     from veloq_mcp.server.app import build_server, serve_stdio
     from veloq_mcp.session import Session
+    from veloq_mcp.store.trace import engine
+
+    engine()
+    gc.freeze()
+    gc.enable()
 
     session = Session(paths, recipes=options.recipes, cluster=options.cluster)
     offered = choose_tools(session.environment.verbs, options.tools.replace(",", " ").split())

@@ -15,7 +15,39 @@ from veloq_mcp.recipes.load import Recipe
 from veloq_mcp.store import shape
 
 _FILLER = frozenset(
-    ["a", "an", "and", "are", "by", "can", "do", "does", "for", "how", "i", "in", "is", "it", "its", "me", "my", "of", "on", "or", "so", "the", "this", "to", "was", "what", "when", "where", "which", "why", "with"]
+    [
+        "a",
+        "an",
+        "and",
+        "are",
+        "by",
+        "can",
+        "do",
+        "does",
+        "for",
+        "how",
+        "i",
+        "in",
+        "is",
+        "it",
+        "its",
+        "me",
+        "my",
+        "of",
+        "on",
+        "or",
+        "so",
+        "the",
+        "this",
+        "to",
+        "was",
+        "what",
+        "when",
+        "where",
+        "which",
+        "why",
+        "with",
+    ]
 )
 _TYPO_SIMILARITY = 74
 

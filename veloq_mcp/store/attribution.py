@@ -7,6 +7,7 @@ import numpy as np
 from veloq_mcp.arrays import NONE, Array, Columns, expand, groups, length, prefix_sums, select
 from veloq_mcp.store.schema import Closure, Op
 
+_RANGES_AT_ONCE = 2**17
 _SUMMED = {"kernel_ns": Op.kernel, "memcpy_ns": Op.memcpy, "graph_ns": Op.graph}
 OP_COLUMNS = ("kind", "pid", "thread", "start_ns", "end_ns", "launch_start_ns", "launch_end_ns")
 TOTALS = (*_SUMMED, "op_count", "gpu_span_ns", "other_thread_kernel_ns")
@@ -22,18 +23,20 @@ def attribute(ranges: Mapping[str, Array], ops: Mapping[str, Array]) -> Columns:
     by_thread = dict(groups(work["thread"]))
     process_kernels = {pid: _kernel_sums(work, rows) for pid, rows in groups(work["pid"])}
 
-    for thread, rows in groups(ranges["thread"]):
-        start, end = ranges["start_ns"][rows], ranges["end_ns"][rows]
-        owning = ranges["closure"][rows] != Closure.other_thread
-        if process := process_kernels.get(int(ranges["pid"][rows[0]])):
-            elsewhere = _begun_during(*process, start, end)
-            if thread in by_thread:
-                own = _kernel_sums(work, by_thread[thread])
-                elsewhere -= _begun_during(*own, start, end) * owning
-            totals["other_thread_kernel_ns"][rows] = elsewhere
-        if thread in by_thread:
-            launches = select(work, by_thread[thread])
-            _add_owned(totals, rows[owning], start[owning], end[owning], launches)
+    for thread, all_rows in groups(ranges["thread"]):
+        process = process_kernels.get(int(ranges["pid"][all_rows[0]]))
+        own = by_thread.get(thread, launched[:0])
+        own_kernels, launches = _kernel_sums(work, own), select(work, own)
+        for rows in np.array_split(all_rows, -(-len(all_rows) // _RANGES_AT_ONCE)):
+            start, end = ranges["start_ns"][rows], ranges["end_ns"][rows]
+            owning = ranges["closure"][rows] != Closure.other_thread
+            if process:
+                mine = _begun_during(*own_kernels, start, end) * owning
+                totals["other_thread_kernel_ns"][rows] = _begun_during(*process, start, end) - mine
+            near = slice(
+                *np.searchsorted(launches["launch_start_ns"], [start.min(), end.max() + 1])
+            )
+            _add_owned(totals, rows[owning], start[owning], end[owning], select(launches, near))
     return totals
 
 

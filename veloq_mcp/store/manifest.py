@@ -69,6 +69,7 @@ class Manifest(_Facts):
     host: dict[str, str] = {}
     command: Command | None = None
     from_program_start: bool = False
+    unrecorded_launches: int = 0
 
     def warn(self, topic: Topic, text: str) -> None:
         self.caveats.append(Caveat(topic=topic, text=text))

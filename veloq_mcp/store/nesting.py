@@ -15,7 +15,7 @@ def nesting_order(thread: Array, start: Array, end: Array) -> Array:
     order = order[stable_order(thread[order])]
     starts = start[order]
     same = starts[1:] == starts[:-1]
-    tied = np.flatnonzero(np.append(same, False) | np.append(False, same)) if same.any() else []
+    tied = np.flatnonzero(np.append(same, False) | np.append(False, same)) if len(order) else order
     rows = order[tied]
     order[tied] = rows[np.lexsort((-end[rows], start[rows], thread[rows]))]
     return order

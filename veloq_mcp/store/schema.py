@@ -83,6 +83,9 @@ class Closure(IntEnum):
     other_thread = 2
 
 
+Choices = type[IntEnum]
+
+
 @dataclass(frozen=True)
 class Column:
     """`text` is an id into `names`; `optional` integers hold -1 for "none"."""
@@ -91,7 +94,7 @@ class Column:
     type: Literal["int8", "int32", "int64", "float64", "string", "text"]
     doc: str = ""
     optional: bool = False
-    choices: type[IntEnum] | None = None
+    choices: Choices | None = None
 
 
 @dataclass(frozen=True)
@@ -160,6 +163,7 @@ GPU_OPS = Table(
         _CORRELATION,
         _link("replay_id", "replays.id"),
         Column("graph_node", "int64", optional=True),
+        Column("idle_before_ns", "int64", "how long its whole device had been idle"),
         Column("communication", "int8", "1 for NCCL and RCCL kernels"),
         Column("bytes", "int64", optional=True),
         _choice("direction", Direction),

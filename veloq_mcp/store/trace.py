@@ -72,11 +72,13 @@ class Trace:
     def has_table(self, table: str) -> bool:
         return f"{table}.parquet" in self.store.entry.files
 
-    def add_table(self, name: str, columns: Columns) -> None:
-        """Let this call's queries read columns computed outside SQL."""
+    def add_table(self, columns: Columns) -> str:
+        """Let this call's queries read columns computed outside SQL, under the name returned."""
         import pyarrow
 
-        self._computed[name] = pyarrow.table(columns)
+        table = pyarrow.table(columns)
+        self._computed[name := f"computed_{id(table)}"] = table
+        return name
 
     @contextmanager
     def _cursor(self) -> Iterator["DuckDBPyConnection"]:
@@ -92,7 +94,7 @@ class Trace:
         with engine().cursor() as cursor, self.job.interruptible(cursor.interrupt):
             timer.start()
             try:
-                for name, table in self._computed.items():
+                for name, table in self._computed.copy().items():
                     cursor.register(name, table)
                 yield cursor
             except duckdb.OutOfMemoryException as error:

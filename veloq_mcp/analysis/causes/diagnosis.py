@@ -5,6 +5,7 @@ from pydantic import Field
 from veloq_mcp.analysis.causes.detectors import examine
 from veloq_mcp.analysis.causes.findings import Finding
 from veloq_mcp.analysis.causes.ledger import Ledger, ledgers
+from veloq_mcp.analysis.causes.steps import Steps
 from veloq_mcp.analysis.core.results import Model, NextCall, Result
 from veloq_mcp.analysis.core.scope import Scope
 from veloq_mcp.store import shape
@@ -38,7 +39,7 @@ class Diagnosis(Result):
     findings: list[Finding] = []
     breakdown: list[Breakdown] = []
     steps: StepSummary | None = None
-    host_range: str = Field("", exclude=True)
+    host_range: str = Field(default="", exclude=True)
 
 
 def breakdown_of(ledger: Ledger) -> Breakdown:
@@ -49,6 +50,13 @@ def breakdown_of(ledger: Ledger) -> Breakdown:
         warmup_ns=warm_up or None,
         parts=ledger.parts(),
     )
+
+
+def _summarise(steps: Steps | None) -> StepSummary | None:
+    if not steps:
+        return None
+    name, count = steps.name and shorten(steps.name), len(steps.durations)
+    return StepSummary(method=steps.method, range=name, count=count, p50_ns=steps.typical_ns)
 
 
 def incomplete(trace: Trace, problems: list[str]) -> list[Finding]:
@@ -83,7 +91,7 @@ def diagnose(scope: Scope, found: list[Ledger] | None = None) -> Diagnosis:
             result.next.append(NextCall(tool="stats", args=args, why="where host time goes"))
     else:
         case = examine(found)
-        ledger, steps = case.ledger, case.ledger.steps
+        ledger = case.ledger
         computed = ledger.parts()
         if first and not ledger.computing.any():
             case.findings = []
@@ -97,13 +105,7 @@ def diagnose(scope: Scope, found: list[Ledger] | None = None) -> Diagnosis:
             ),
             findings=[*first, *case.findings],
             breakdown=[breakdown_of(each) for each in found],
-            steps=steps
-            and StepSummary(
-                method=steps.method,
-                range=steps.name and shorten(steps.name),
-                count=len(steps.durations),
-                p50_ns=steps.typical_ns,
-            ),
+            steps=_summarise(ledger.steps),
             notes=[*notes, *case.notes],
             host_range=case.host_range,
         )

@@ -93,7 +93,8 @@ Detector = Callable[[Case], None]
 
 def largest(values: Array, count: int = 2) -> list[int]:
     """The places of the largest positive values, earliest first among equals."""
-    rest, places = values.copy(), []
+    rest = values.copy()
+    places: list[int] = []
     while len(places) < count and len(rest) and rest.max() > 0:
         places.append(int(np.argmax(rest)))
         rest[places[-1]] = 0

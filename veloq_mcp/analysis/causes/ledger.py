@@ -12,10 +12,11 @@ from veloq_mcp.analysis.core.intervals import Coverage
 from veloq_mcp.analysis.core.scope import Scope
 from veloq_mcp.arrays import Array, Columns, length, select
 from veloq_mcp.store.schema import Op
+from veloq_mcp.workers import in_threads
 
 WORK_COLUMNS = (
-    f"id, n, name_id, demangled_id, pid, stream, communication, host_memory, migration, bytes, replay_id, "
-    f"graph_id, {idle.NEIGHBOUR_COLUMNS}, "
+    f"id, n, name_id, demangled_id, pid, stream, communication, host_memory, migration, bytes, "
+    f"replay_id, graph_id, {idle.NEIGHBOUR_COLUMNS}, "
     "least(grid_x::DOUBLE * grid_y * grid_z, 2147483647)::INTEGER AS blocks"
 )
 _EARLY_SHARE = 0.2
@@ -98,17 +99,19 @@ class Ledger:
         self, ops: Array | bool = True, gaps: Array | bool = True, *, warm_up: bool = True
     ) -> dict[str, int]:
         """The time of these operations and gaps, by part. Warm-up idle can be kept apart."""
-        exposed = self.exposed * ops
+        exposed = self.exposed if ops is True else self.exposed * ops
         parts = {
-            "compute": exposed[self.computing].sum(),
-            "exposed_communication": exposed[self.talking].sum(),
-            "exposed_copy": exposed[self.copying].sum(),
+            "compute": exposed.sum(where=self.computing),
+            "exposed_communication": exposed.sum(where=self.talking),
+            "exposed_copy": exposed.sum(where=self.copying),
+            "idle_warmup": 0,
         }
-        warming = self.idle.start < (self.warm_up_end if warm_up else self.start)
+        warming = np.searchsorted(self.idle.start, self.warm_up_end) if warm_up else 0
         for cause, spent in self.idle.parts.items():
-            apart = warming & (cause not in ("unknown", "um_migration"))
-            parts[f"idle_{cause}"] = spent[gaps & ~apart].sum()
-            parts["idle_warmup"] = parts.get("idle_warmup", 0) + spent[gaps & apart].sum()
+            spent = spent if gaps is True else spent * gaps
+            apart = 0 if cause in ("unknown", "um_migration") else warming
+            parts["idle_warmup"] += spent[:apart].sum()
+            parts[f"idle_{cause}"] = spent[apart:].sum()
         return {name: int(ns) for name, ns in parts.items() if ns or name == "compute"}
 
     def portion(
@@ -131,13 +134,17 @@ class Ledger:
 
 def ledgers(scope: Scope) -> list[Ledger]:
     """One for each device that has work in scope."""
-    found = []
-    for device in scope.devices:
-        own = WindowArgs(**scope.args.given("process", "start", "end") | {"device": device})
+
+    def of_device(device: int) -> Ledger | None:
+        own = WindowArgs(device=device, **scope.args.given("process", "start", "end"))
         narrowed = Scope(scope.trace, own, scope.rank)
-        if length(work := narrowed.work(WORK_COLUMNS)):
-            found.append(Ledger(narrowed, work))
-    return found
+        if not length(work := narrowed.work(WORK_COLUMNS)):
+            return None
+        ledger = Ledger(narrowed, work)
+        _ = ledger.warm_up_end  # Finding the steps is a third of the work: do it in parallel too.
+        return ledger
+
+    return [ledger for ledger in in_threads(of_device, scope.devices) if ledger]
 
 
 def critical(all_ledgers: list[Ledger]) -> Ledger:

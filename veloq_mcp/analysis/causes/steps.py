@@ -71,7 +71,7 @@ class Steps:
 
     @cached_property
     def typical_ns(self) -> int:
-        return round(np.median(self.durations[self.steady]))
+        return round(float(np.median(self.durations[self.steady])))
 
     def index_of(self, times: Array) -> Array:
         """The step of each time; one past the last for times outside them all."""
@@ -124,7 +124,11 @@ def _best_family(scope: Scope, work: Columns, ranges: str, named: bool) -> Recor
         coverage = min((own + others) / max(whole, 1), 1)
         if family["name"] == "ProfilerStep":
             return 2, own, 0
-        if _STEP_WORD.search(family["name"]) and family["count"] >= 2 and coverage >= _LEAST_COVERAGE:
+        if (
+            _STEP_WORD.search(family["name"])
+            and family["count"] >= 2
+            and coverage >= _LEAST_COVERAGE
+        ):
             return 1, round(coverage * 3), family["count"]
         # A loader thread's ranges span the other threads' launches but own few.
         if family["count"] >= 3 and coverage >= 0.7 and own >= 0.2 * whole:

@@ -65,13 +65,12 @@ def triage(ctx: Context, args: TriageArgs) -> TriageResult:
 
 
 def _add_straggler(ctx: Context, args: TriageArgs, diagnosis: Diagnosis) -> None:
-    job = summarise_ranks(ctx, args)
+    job = summarise_ranks(ctx, args, with_causes=False)
     if not (straggler := find_straggler(job)):
         return
-    finding = straggler_finding(ctx, straggler)
     # The wait is the other findings' time, seen from the other ranks: it is not added to them.
-    diagnosis.notes.append(finding.summary)
-    diagnosis.next.append(finding.next)
+    diagnosis.notes.append(straggler_finding(ctx, straggler).summary)
+    diagnosis.next.append(ctx.next("collectives", "who waits, and what the straggler is doing"))
 
 
 def diagnose_any(args: WindowArgs, trace: Trace) -> Diagnosis:

@@ -12,6 +12,7 @@ from veloq_mcp.analysis.core.scope import Scope
 from veloq_mcp.arrays import Array, groups, length, runs, sum_by
 from veloq_mcp.store.trace import Trace
 from veloq_mcp.text import shorten, sql_unversioned
+from veloq_mcp.workers import in_threads
 
 _PAUSES_KEPT = 64
 
@@ -57,7 +58,8 @@ class Profile:
 
 def profiles(args: DeviceArgs, trace: Trace, rank: int | None) -> list[Profile]:
     """One for each GPU that ran kernels."""
-    return [_profile(x) for x in ledgers(Scope(trace, args, rank)) if (~x.copying).any()]
+    computing = [x for x in ledgers(Scope(trace, args, rank)) if (~x.copying).any()]
+    return in_threads(_profile, computing)
 
 
 def _profile(ledger: Ledger) -> Profile:
@@ -141,7 +143,7 @@ def _host_costs(
     """Ranges by family and API calls by unversioned name, of those that start in the windows."""
     trace, scope = ledger.trace, ledger.scope
     low, high = np.array(windows).T
-    trace.add_table("windows", {"low": low, "high": high})
+    listed = trace.add_table({"low": low, "high": high})
     costs = {}
     for by, events, label in (
         ("range", scope.events("nvtx"), "f.text"),
@@ -152,7 +154,7 @@ def _host_costs(
         ),
     ):
         if len(windows) > 1:
-            events += " ASOF JOIN windows ON start_ns >= low WHERE start_ns < high"
+            events += f" ASOF JOIN {listed} ON start_ns >= low WHERE start_ns < high"
         elif not whole_run:
             events += f" WHERE start_ns >= {low[0]} AND start_ns < {high[0]}"
         rows = trace.rows(

@@ -28,8 +28,15 @@ _USUAL_MISNOMERS = {
     **dict.fromkeys(("path", "file", "capture", "report"), "trace"),
     **dict.fromkeys(("top", "top_n", "top_k", "n", "count", "max_rows"), "limit"),
     **dict.fromkeys(("gpu", "gpu_id"), "device"),
-    "kind": "type", "pid": "process", "from": "start", "to": "end", "order": "sort",
-    "nvtx": "within", "range": "within", "kernel": "name", "metric": "counter",
+    "kind": "type",
+    "pid": "process",
+    "from": "start",
+    "to": "end",
+    "order": "sort",
+    "nvtx": "within",
+    "range": "within",
+    "kernel": "name",
+    "metric": "counter",
 }
 
 

@@ -34,6 +34,7 @@ ROLES_OF_CAUSE = {
 }
 CAUSES = (*ROLES_OF_CAUSE, "host", "queued", "um_migration", "unknown")
 NEIGHBOUR_COLUMNS = "kind, direction, thread, launch_start_ns, launch_end_ns"
+_RANGE_COLUMNS = ("id", "name_id", "start_ns", "end_ns")
 _FEW_WINDOWS = 32
 
 
@@ -74,9 +75,9 @@ def explain(trace: Trace, start: Array, end: Array, before: Columns, after: Colu
     parts["unknown"] = rest * (thread < 0)
 
     def move(source: str, target: str, where: Array) -> None:
-        moved = parts[source] * where
-        parts[source] -= moved
-        parts[target] += moved
+        rows = np.flatnonzero(where)
+        parts[target][rows] += parts[source][rows]
+        parts[source][rows] = 0
 
     brief_refill = synced & (parts["host"] + parts["launch"] <= REFILL_NS)
     move("host", "launch", brief_refill | (parts["host"] <= DISPATCH_NS))
@@ -93,6 +94,8 @@ def _may_hide_work(trace: Trace, idle: Idle, before: Columns) -> Array:
     """Which gaps the GPU may have spent on work that the capture lacks."""
     if trace.manifest.has_caveat("lost"):
         return np.ones(len(idle.start), bool)
+    if not trace.manifest.unrecorded_launches:
+        return np.zeros(len(idle.start), bool)
     hidden = trace.columns(
         f"SELECT start_ns FROM {trace['host_calls']} "
         f"WHERE role = {Role.unrecorded_launch} ORDER BY 1"
@@ -132,21 +135,24 @@ def _split_by_calls(trace: Trace, idle: Idle) -> Array:
     return synced
 
 
-def covering_ranges(trace: Trace, idle: Idle, rows: Array) -> Array:
-    """For each of these gaps, the id of the innermost range around most of its wait, or NONE."""
-    found = np.full(len(rows), NONE, np.int64)
+def covering_ranges(trace: Trace, idle: Idle, rows: Array) -> Columns:
+    """For each of these gaps, the innermost range around most of its wait; NONE where none is."""
+    found = {name: np.full(len(rows), NONE, np.int64) for name in _RANGE_COLUMNS}
     low, high = idle.start[rows], idle.waited[rows]
     if "has_nvtx" not in trace.shape or not (waits := high > low).any():
         return found
     ranges = trace.columns(
-        f"SELECT id, thread, start_ns, end_ns FROM {trace['ranges']} "
-        f"WHERE end_ns - start_ns >= {(high - low)[waits].min() // 2} "
-        f"AND closure != {Closure.other_thread} AND {_during(low[waits], high[waits])}"
+        f"SELECT thread, {', '.join(_RANGE_COLUMNS)} FROM {trace['ranges']} "
+        f"WHERE thread IN {id_list(np.unique(idle.thread[rows]))} "
+        f"AND end_ns - start_ns >= {(high - low)[waits].min() // 2} "
+        f"AND closure != {Closure.other_thread} "
+        f"AND start_ns < {high[waits].max()} AND end_ns > {low[waits].min()}"
     )
     for thread, members in groups(np.where(waits, idle.thread[rows], NONE)):
-        own = select(ranges, ranges["thread"] == thread)
-        if length(own):
-            found[members] = look_up(own["id"], _most_of(own, low[members], high[members]))
+        if length(own := select(ranges, ranges["thread"] == thread)):
+            around = _most_of(own, low[members], high[members])
+            for name, values in found.items():
+                values[members] = look_up(own[name], around)
     return found
 
 
@@ -168,17 +174,19 @@ def longest_calls(
     trace: Trace, idle: Idle, rows: Array, causes: list[str]
 ) -> list[tuple[str, int] | None]:
     """For each of a few gaps, the row id and name id of the call that most shows its cause."""
+    in_host_code = {"host": (Role.other,)} if "python" in trace.manifest.counts else {}
     wanted = [
         f"({position}, {idle.thread[row]}, {role}, {idle.start[row]}, {idle.waited[row]})"
         for position, (row, cause) in enumerate(zip(rows, causes, strict=True))
-        for role in ROLES_OF_CAUSE.get(cause, (Role.other,) if cause == "host" else ())
+        for role in (ROLES_OF_CAUSE | in_host_code).get(cause, ())
     ]
     if not wanted:
         return [None] * len(rows)
     overlap = "least(end_ns, high) - greatest(start_ns, low)"
     found = trace.rows(
         f"""SELECT position, kind, n, name_id
-        FROM (SELECT * FROM {trace["host_calls"]} WHERE {_during(idle.start[rows], idle.end[rows])}) c
+        FROM (SELECT * FROM {trace["host_calls"]}
+              WHERE {_during(idle.start[rows], idle.end[rows])}) c
         JOIN (VALUES {", ".join(wanted)}) w(position, thread, role, low, high) USING (thread, role)
         WHERE {overlap} > 0 AND (role != {Role.other} OR 2 * ({overlap}) >= high - low)
         QUALIFY row_number() OVER (PARTITION BY position ORDER BY {overlap} DESC, id DESC) = 1"""

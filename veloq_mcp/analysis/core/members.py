@@ -15,7 +15,7 @@ from veloq_mcp.store.cache import DamagedStoreError
 from veloq_mcp.store.shape import possible_shapes
 from veloq_mcp.store.trace import Trace
 from veloq_mcp.text import some
-from veloq_mcp.workers import fan_out
+from veloq_mcp.workers import fan_out, in_threads
 from veloq_mcp.workspace import Capture, Listing
 
 Summary = TypeVar("Summary")
@@ -66,7 +66,7 @@ def members_of(
         Member, capture, is_recorded=manifest.ranks_recorded, world_size=manifest.world_size
     )
     if len(ranks) > 1:
-        return [member(rank, rank, summary=summarise(trace, rank)) for rank in ranks]
+        return in_threads(lambda rank: member(rank, rank, summary=summarise(trace, rank)), ranks)
     return [member(ranks[0] if ranks else 0, None, summary=summarise(trace, None))]
 
 

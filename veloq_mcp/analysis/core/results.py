@@ -55,6 +55,16 @@ def fetch_page(trace: Trace, sql: str, order: str, args: PageArgs) -> tuple[list
     return rows, rows[0]["matches"] if rows else trace.value(f"SELECT count(*) FROM ({sql})")
 
 
+def sql_largest(trace: Trace, value: str, number: str) -> str:
+    """An aggregate: the `number` of the row with the largest time, the lowest among equals."""
+    manifest = trace.manifest
+    span = (manifest.end_ns or 0) - (manifest.start_ns or 0)
+    rows = max(manifest.counts.values())
+    # Both go into one integer, since comparing pairs is several times slower.
+    fits = max(span, sum(device.work_ns for device in manifest.devices)) * rows < 2**62
+    return f"arg_max({number}, {value}::{'BIGINT' if fits else 'HUGEINT'} * {rows} - {number})"
+
+
 def sort_rows(rows: Sequence[Row], sort: str | None, fields: Mapping[str, str]) -> list[Row]:
     key, descending = parse_sort(sort, list(fields))
     return sorted(rows, key=lambda row: getattr(row, fields[key]) or 0, reverse=descending)

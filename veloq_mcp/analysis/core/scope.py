@@ -93,6 +93,10 @@ class Scope:
             raise VeloqError("not_found", f"Device {chosen} did no GPU work here. {others}")
         return [chosen]
 
+    @property
+    def is_whole_devices(self) -> bool:
+        return self.pids is None and self.args.model_fields_set <= {"trace", "device"}
+
     def carried(self, *, window: bool = True) -> dict[str, object]:
         """The arguments that keep a follow-up call in this scope."""
         kept = self.args.given(*(_CARRIED_ARGS if window else _PROCESS_ARGS))

@@ -46,12 +46,13 @@ def collectives(ctx: Context, args: CollectivesArgs) -> CollectivesResult:
     """NCCL, RCCL or MPI collectives matched across ranks: waiting against transfer, bandwidth,
     and the straggler that others wait for."""
     key, descending = parse_sort(args.sort, _SORTS)
-    job = summarise_ranks(ctx, args.window)
+    job = summarise_ranks(ctx, args.window, with_causes=False)
     places = [(m, column) for m in job.matchings for column in range(m.index.shape[1])]
     order = np.concatenate([np.empty(0), *(_sort_key(m, key) for m in job.matchings)])
     page = np.argsort(-order if descending else order, kind="stable")[args.page]
     shared = [m for m in job.matchings if len(m.ranks) > 1 and m.index.size]
-    straggler = find_straggler(job)
+    # Only a straggler is worth the breakdowns that say what it was doing.
+    straggler = find_straggler(job) and find_straggler(summarise_ranks(ctx, args.window))
     result = CollectivesResult.of(
         [_describe(*places[i]) for i in page],
         len(places),

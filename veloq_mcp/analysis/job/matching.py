@@ -79,7 +79,7 @@ def _align(reference: Stream, other: Stream, same_clock: bool) -> tuple[Array, i
     if same_clock:
         return _pair(reference, other, 0), 0
     # Captures can begin a few collectives apart, so several pairings are tried.
-    extra = len(ours) - len(theirs)
+    extra, in_time_order = len(ours) - len(theirs), np.sort(theirs)
     scored = []
     for shift in sorted({*range(-_SHIFTS, _SHIFTS + 1), extra}, key=abs):
         rows = np.arange(max(shift, 0), min(len(ours), len(theirs) + shift))[:_SAMPLE]
@@ -88,11 +88,8 @@ def _align(reference: Stream, other: Stream, same_clock: bool) -> tuple[Array, i
             leads = np.sort(theirs[rows - shift] - ours[rows])
             width = (len(leads) - 1) // 3
             offset = int(leads[(leads[width:] - leads[: len(leads) - width]).argmin() + width // 2])
-            after = np.searchsorted(theirs_sorted := np.sort(theirs), ours + offset)
-            near = np.abs(
-                theirs_sorted[np.clip([after - 1, after], 0, len(theirs) - 1)] - ours - offset
-            )
-            scored.append(((1 / (1 + near.min(axis=0) / _TIGHT_NS)).sum(), shift, offset))
+            error = _nearest(in_time_order, ours + offset)[1]
+            scored.append(((1 / (1 + error / _TIGHT_NS)).sum(), shift, offset))
     if not scored:
         return np.full(len(ours), NONE), 0
     best = max(scored, key=lambda candidate: candidate[0])
@@ -100,6 +97,14 @@ def _align(reference: Stream, other: Stream, same_clock: bool) -> tuple[Array, i
     if in_order and best[0] < 2 * scored[0][0]:
         return np.arange(len(ours)), int(np.median(theirs - ours))
     return _pair(reference, other, best[2]), best[2]
+
+
+def _nearest(ascending: Array, times: Array) -> tuple[Array, Array]:
+    """For each time, the place of the nearest value and how far off that is."""
+    after = np.minimum(np.searchsorted(ascending, times), len(ascending) - 1)
+    before = np.maximum(after - 1, 0)
+    early, late = np.abs(ascending[before] - times), np.abs(ascending[after] - times)
+    return np.where(early <= late, before, after), np.minimum(early, late)
 
 
 def _pair(reference: Stream, other: Stream, offset: int) -> Array:
@@ -110,13 +115,11 @@ def _pair(reference: Stream, other: Stream, offset: int) -> Array:
         theirs = theirs[np.argsort(other.events["end_ns"][theirs], kind="stable")]
         start, end = (reference.events[edge][ours] + offset for edge in ("start_ns", "end_ns"))
         ends = other.events["end_ns"][theirs]
-        after = np.clip(np.searchsorted(ends, end), 0, len(ends) - 1)
-        before = np.maximum(after - 1, 0)
-        nearest = np.where(np.abs(ends[before] - end) <= np.abs(ends[after] - end), before, after)
+        nearest, error = _nearest(ends, end)
         overlap = np.minimum(end, ends[nearest]) - np.maximum(
             start, other.events["start_ns"][theirs[nearest]]
         )
-        closest_first = np.argsort(np.abs(ends[nearest] - end), kind="stable")
+        closest_first = np.argsort(error, kind="stable")
         closest_first = closest_first[overlap[closest_first] >= -_SLACK_NS]
         winners = closest_first[np.unique(nearest[closest_first], return_index=True)[1]]
         places[ours[winners]] = theirs[nearest[winners]]

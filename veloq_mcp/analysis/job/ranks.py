@@ -65,8 +65,8 @@ def ranks(ctx: Context, args: RanksArgs) -> RanksResult:
             RankRow(
                 rank=member.rank,
                 trace=member.capture.name if ctx.captures else None,
-                device=breakdown and breakdown.device,
-                span_ns=breakdown and breakdown.span_ns,
+                device=breakdown.device if breakdown else None,
+                span_ns=breakdown.span_ns if breakdown else None,
                 step_ns=diagnosis.steps.p50_ns if diagnosis and diagnosis.steps else None,
                 wait_ns=waits.get(member.rank),
                 parts=breakdown.parts if breakdown else {},

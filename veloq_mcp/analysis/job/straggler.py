@@ -119,8 +119,10 @@ def diagnose_job(ctx: Context, job: JobSummary) -> Diagnosis:
     focus = timed[int(np.argmax(own_time))][0] if timed else job.members[0]
     focus = straggler.member if straggler else focus
     result = (focus.summary.diagnosis or Diagnosis(summary="")).model_copy(deep=True)
-    for item in (*result.findings, *result.breakdown):
-        item.rank = focus.rank
+    for finding in result.findings:
+        finding.rank = focus.rank
+    for own in result.breakdown:
+        own.rank = focus.rank
     if straggler:
         # Its other findings are why it is late: the same time, which is not counted twice.
         first = [finding for finding in result.findings if finding.kind == "incomplete_capture"]

@@ -44,7 +44,8 @@ def ncu_metrics(ctx: Context, args: NcuMetricsArgs) -> NcuMetricsResult:
         f"(SELECT unnest({listed}))"
     )
     records = trace.rows(
-        f"SELECT * FROM {matching} ORDER BY launch_id, list_position({listed}, name) {args.sql_page}"
+        f"SELECT * FROM {matching} ORDER BY launch_id, list_position({listed}, name) "
+        f"{args.sql_page}"
     )
     rows = [
         Metric(

@@ -65,6 +65,7 @@ def ncu_inspect(ctx: Context, args: LaunchArgs) -> NcuInspectResult:
     if findings and findings[0].speedup_scope == "kernel":
         top = findings[0]
         verdict = f"{top.title}: NVIDIA estimates {top.speedup_pct:.0f}% less time. {verdict}"
+    whole = {name: round(value) for name, value in metrics.items()}
     result = NcuInspectResult(
         **row.model_dump(),
         demangled=launch["demangled"] if launch["demangled"] != row.name else None,
@@ -73,8 +74,8 @@ def ncu_inspect(ctx: Context, args: LaunchArgs) -> NcuInspectResult:
         findings=findings[:_FINDINGS_SHOWN],
         stalls=stall_reasons(metrics)[:_STALLS_SHOWN],
         roofline=_roofline(metrics),
-        registers_per_thread=metrics.get("launch__registers_per_thread"),
-        shared_bytes=metrics.get("launch__shared_mem_per_block"),
+        registers_per_thread=whole.get("launch__registers_per_thread"),
+        shared_bytes=whole.get("launch__shared_mem_per_block"),
         waves=metrics.get("launch__waves_per_multiprocessor"),
         notes=trace.manifest.warnings(),
     )
@@ -109,7 +110,7 @@ def rule_findings(trace: Trace, launch: int) -> list[RuleFinding]:
             WHERE launch_id = {launch} AND is_problem = 1
             ORDER BY speedup_scope = 'kernel' DESC NULLS LAST, speedup_pct DESC, rule, message"""
     )
-    return [RuleFinding(**row | {"message": _brief(row["message"])}) for row in rows]
+    return [RuleFinding(message=_brief(row.pop("message")), **row) for row in rows]
 
 
 def _brief(message: str) -> str:

@@ -100,7 +100,8 @@ def unified_memory(ctx: Context, args: WindowArgs) -> UnifiedMemoryResult:
     scope = Scope.of(ctx, args)
     trace = scope.trace
     records = trace.rows(
-        f"""SELECT device, direction, migration, count(*) AS count, sum(greatest(bytes, 0)) AS bytes,
+        f"""SELECT device, direction, migration, count(*) AS count,
+                   sum(greatest(bytes, 0)) AS bytes,
                    sum(end_ns - start_ns) AS total_ns, arg_max(n, (end_ns - start_ns, -n)) AS n
             FROM {scope.events("memcpy")} WHERE direction >= {Direction.unified_HtoD}
             GROUP BY 1, 2, 3 ORDER BY total_ns DESC, 1, 2, 3"""
@@ -108,7 +109,8 @@ def unified_memory(ctx: Context, args: WindowArgs) -> UnifiedMemoryResult:
     causes = {cause.value: cause.name for cause in Migration}
     rows = [
         Migrations(
-            **record | {"direction": Direction(record["direction"]).name.removeprefix("unified_")},
+            direction=Direction(record.pop("direction")).name.removeprefix("unified_"),
+            **record,
             cause=causes.get(record["migration"], "unknown"),
             max_row_id=f"memcpy:{record['n']}",
         )

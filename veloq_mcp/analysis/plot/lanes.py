@@ -108,7 +108,8 @@ def _range_lanes(scope: Scope, edges: Array) -> tuple[list[Lane], list[tuple[int
     )
     threads = trace.values(
         f"SELECT thread FROM {ranges} GROUP BY 1 "
-        f"ORDER BY sum(kernel_ns + graph_ns) DESC, sum(end_ns - start_ns) DESC, 1 LIMIT {_MOST_THREADS}"
+        f"ORDER BY sum(kernel_ns + graph_ns) DESC, sum(end_ns - start_ns) DESC, 1 "
+        f"LIMIT {_MOST_THREADS}"
     )
     tids = trace.by_id("threads", threads, "tid")
     lanes: list[Lane] = []

@@ -22,7 +22,8 @@ def companions(
 ) -> tuple[list[str], list[NextCall]]:
     """Notes and calls for the best match of each format: one with the same launch shape."""
     best: dict[str, Match] = {}
-    skipped, imported = [], []
+    skipped: list[str] = []
+    imported: list[int] = []
     for capture in ctx.workspace.listing().captures:
         if capture.format not in ("ncu", "triton"):
             continue

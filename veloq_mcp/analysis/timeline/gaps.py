@@ -131,11 +131,10 @@ def _describe(trace: Trace, page: Columns, args: GapsArgs) -> list[Gap]:
     causes = [list(explained.parts)[index] for index in shares.argmax(axis=0)]
     everything = np.arange(count)
     calls = idle.longest_calls(trace, explained, everything, causes)
-    around = idle.covering_ranges(trace, explained, everything).tolist()
-    ranges = trace.by_id("ranges", around, "name_id")
-    names = trace.texts([*(c[1] for c in calls if c), *(r["name_id"] for r in ranges.values())])
+    around = idle.covering_ranges(trace, explained, everything)
+    names = trace.texts([*(call[1] for call in calls if call), *around["name_id"]])
     rows = []
-    for i, (call, range_id) in enumerate(zip(calls, around, strict=True)):
+    for i, (call, range_id) in enumerate(zip(calls, around["id"], strict=True)):
         gap = Gap(
             start_ns=page["start"][i],
             duration_ns=page["end"][i] - page["start"][i],
@@ -149,7 +148,7 @@ def _describe(trace: Trace, page: Columns, args: GapsArgs) -> list[Gap]:
         if call:
             gap.call, gap.call_row_id = shorten(names[call[1]]), call[0]
         if range_id >= 0:
-            gap.range = shorten(names[ranges[range_id]["name_id"]])
+            gap.range = shorten(names[around["name_id"][i]])
             gap.range_row_id = f"nvtx:{range_id}"
         rows.append(gap)
     return rows

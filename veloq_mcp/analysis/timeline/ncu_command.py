@@ -61,7 +61,7 @@ def ncu_command(ctx: Context, args: NcuCommandArgs) -> NcuCommandResult:
     return NcuCommandResult(
         command=shlex.join(command),
         launch_skip=skip,
-        directory=program and program.directory,
+        directory=program.directory if program else None,
         environment=program.environment if program else {},
         notes=_doubts(trace, kernel, counts),
     )

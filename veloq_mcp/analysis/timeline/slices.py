@@ -6,7 +6,7 @@ from pydantic import Field
 
 from veloq_mcp.analysis.core.arguments import QueryArgs, sort_field, sql_order
 from veloq_mcp.analysis.core.context import Context
-from veloq_mcp.analysis.core.results import Model, Page, fetch_page, known
+from veloq_mcp.analysis.core.results import Model, Page, fetch_page, known, sql_largest
 from veloq_mcp.analysis.core.scope import Scope
 from veloq_mcp.analysis.core.verb import verb
 from veloq_mcp.store import attribution
@@ -94,10 +94,10 @@ def _with_totals(scope: Scope) -> str:
     selected = trace.columns(f"SELECT id, pid, thread, closure, start_ns, end_ns FROM {ranges}")
     work = scope.events("work", window=False, name=False, within=False)
     ops = trace.columns(f"SELECT {', '.join(attribution.OP_COLUMNS)} FROM {work}")
-    trace.add_table("totals", {"id": selected["id"]} | attribution.attribute(selected, ops))
+    totals = trace.add_table({"id": selected["id"]} | attribution.attribute(selected, ops))
     return (
         f"(SELECT * FROM (SELECT * EXCLUDE ({', '.join(attribution.TOTALS)}) "
-        f"FROM {trace['ranges']}) JOIN totals USING (id))"
+        f"FROM {trace['ranges']}) JOIN {totals} USING (id))"
     )
 
 
@@ -145,7 +145,7 @@ def _grouped(scope: Scope, args: SlicesArgs, ranges: str) -> tuple[list[Slice], 
                sum(end_ns - start_ns) AS duration_ns, sum(greatest(gpu_span_ns, 0)) AS gpu_span_ns,
                {", ".join(f"sum({column}) AS {column}" for column in summed)},
                quantile_disc(r.kernel_ns, [0.5, 0.99]) AS p,
-               max((r.kernel_ns::HUGEINT << 32) - id) AS heaviest
+               {sql_largest(trace, "r.kernel_ns", "id")} AS heaviest
         FROM {ranges} r GROUP BY 1"""
     order = f"{sql_order(args.sort, _SORTS)}, graph_ns DESC, duration_ns DESC, key"
     records, total = fetch_page(trace, query, order, args)
@@ -157,7 +157,7 @@ def _grouped(scope: Scope, args: SlicesArgs, ranges: str) -> tuple[list[Slice], 
             instances=record["instances"],
             p50_kernel_ns=record["p"][0],
             p99_kernel_ns=record["p"][1],
-            max_row_id=f"nvtx:{-record['heaviest'] % 2**32}",
+            max_row_id=f"nvtx:{record['heaviest']}",
             **_totals(record),
         )
         for record in records

@@ -16,6 +16,7 @@ from veloq_mcp.analysis.core.results import (
     fetch_page,
     known,
     sort_rows,
+    sql_largest,
 )
 from veloq_mcp.analysis.core.scope import EventType, Scope, is_host
 from veloq_mcp.analysis.core.verb import verb
@@ -101,7 +102,8 @@ def stats(ctx: Context, args: StatsArgs) -> StatsResult:
     result = StatsResult.of(_rows(trace, args, records), total, args)
     result.total_ns = records[0]["everything"] if records else None
     by_range = {"nvtx-path", "nvtx-parent"} & set(args.group_by) and not is_host(args.type)
-    result.notes = scope.notes(*_TOPICS.get(args.type, ()), *(["launches"] if by_range else []))
+    topics = _TOPICS.get(args.type, ())
+    result.notes = scope.notes(*topics, "launches") if by_range else scope.notes(*topics)
     if by_range and records and (outside := records[0]["outside"]):
         result.notes.append(
             f"{percent(outside, records[0]['everything'])} is unattributed, in {NO_RANGE}: it has "
@@ -190,7 +192,7 @@ def _query(scope: Scope, args: StatsArgs) -> tuple[str, list[str]]:
         FROM (
             SELECT {", ".join(keys)}, count(*) AS count, sum(ns) AS total_ns, min(ns) AS min_ns,
                    max(ns) AS max_ns, quantile_disc(ns, [0.5, 0.99]) AS p,
-                   max((ns::HUGEINT << 32) - number) AS slowest,
+                   {sql_largest(trace, "ns", "number")} AS slowest,
                    if(count(moved) = count(*), sum(moved), NULL) AS bytes
             FROM (
                 SELECT {", ".join(f"{sql} AS {alias}" for alias, sql in keys.items())},
@@ -236,7 +238,7 @@ def _rows(trace: Trace, args: StatsArgs, records: list[Record]) -> list[StatsRow
                 block=dimensions(record, "block"),
                 avg_ns=round(record["avg_ns"]),
                 share=record["total_ns"] / record["everything"] if record["everything"] else None,
-                max_row_id=f"{args.type}:{-record['slowest'] % 2**32}",
+                max_row_id=f"{args.type}:{record['slowest']}",
             )
         )
     return rows
@@ -263,10 +265,16 @@ def _across_ranks(ctx: Context, args: StatsArgs, listing: Listing) -> StatsResul
         sizes = [row.bytes for _, row in parts if row.bytes is not None]
         moved = sum(sizes) if len(sizes) == len(parts) else None
         totals = {
-            "count": count, "total_ns": total, "avg_ns": round(total / count),
-            "p50_ns": None, "p99_ns": None, "min_ns": min(row.min_ns for _, row in parts),
-            "bytes": moved, "gbps": moved / total if moved and total else None,
-            "share": total / everything if everything else None, "max_rank": rank,
+            "count": count,
+            "total_ns": total,
+            "avg_ns": round(total / count),
+            "p50_ns": None,
+            "p99_ns": None,
+            "min_ns": min(row.min_ns for _, row in parts),
+            "bytes": moved,
+            "gbps": moved / total if moved and total else None,
+            "share": total / everything if everything else None,
+            "max_rank": rank,
         }
         rows.append(slowest.model_copy(update=totals))
     result = StatsResult.of_all(sort_rows(rows, args.sort, _SORTS), args, total_ns=everything)

@@ -9,6 +9,7 @@ from veloq_mcp.analysis.core.verb import verb
 from veloq_mcp.arrays import groups
 from veloq_mcp.store import shape
 from veloq_mcp.store.schema import Op
+from veloq_mcp.store.trace import Record
 from veloq_mcp.text import shorten
 
 _SORTS = {"device": "device", "busy": "busy_ns", "idle": "idle_ns"}
@@ -49,7 +50,7 @@ def summary(ctx: Context, args: SummaryArgs) -> SummaryResult:
     scope = Scope.of(ctx, args)
     trace = scope.trace
     totals = trace.rows(
-        f"""SELECT device, kind, name_id, count(*) AS count,
+        f"""SELECT device, kind, name_id, count(*) AS count, sum(idle_before_ns) AS idle,
                    sum({scope.clipped_end} - {scope.clipped_start}) AS total
             FROM {scope.events("work")} GROUP BY ALL"""
     )
@@ -75,7 +76,7 @@ def summary(ctx: Context, args: SummaryArgs) -> SummaryResult:
             memset_ns=time_of.get((device, Op.memset)),
             graph_ns=time_of.get((device, Op.graph)),
         )
-        for device, first, last, busy in _extents(scope)
+        for device, first, last, busy in _extents(scope, totals)
     ]
     top = sorted(kernels, key=lambda key: (-kernels[key][0], key))[:_TOP_KERNELS]
     names, kernel_ns = trace.texts(top), sum(total for total, _ in kernels.values())
@@ -99,10 +100,15 @@ def summary(ctx: Context, args: SummaryArgs) -> SummaryResult:
     return result
 
 
-def _extents(scope: Scope) -> list[tuple[int, int, int, int]]:
+def _extents(scope: Scope, totals: list[Record]) -> list[tuple[int, int, int, int]]:
     """Each device's first start, last end and busy time."""
-    work = scope.work("device")
     extents = []
+    if scope.is_whole_devices:
+        for gpu in (d for d in scope.trace.manifest.devices if d.device in scope.devices):
+            idle = sum(group["idle"] for group in totals if group["device"] == gpu.device)
+            extents.append((gpu.device, gpu.start_ns, gpu.end_ns, gpu.end_ns - gpu.start_ns - idle))
+        return extents
+    work = scope.work("device")
     for device, rows in groups(work["device"]):
         start, end = work["start_ns"][rows], work["end_ns"][rows]
         extents.append((device, int(start[0]), int(end.max()), union_ns(start, end)))

@@ -55,7 +55,7 @@ def list_kernels(trace: Trace, where: str = "true") -> list[TritonKernel]:
                   SELECT kernel, hash, cache_hit, compile_ns FROM {trace["triton_compilations"]})
             WHERE {where} GROUP BY 1 ORDER BY 1"""
     )
-    return [TritonKernel(**row | {"name": shorten(row["name"])}) for row in rows]
+    return [TritonKernel(name=shorten(row.pop("name")), **row) for row in rows]
 
 
 def find_kernel(trace: Trace, name: str | None) -> str:

@@ -40,7 +40,10 @@ _NO_ARGUMENTS = Arguments()
 _ELEMENT_BYTES = {
     **dict.fromkeys(("Byte", "Char", "Bool", "Float8_e4m3fn", "Float8_e5m2"), 1),
     **dict.fromkeys(("Half", "BFloat16", "Short"), 2),
-    "Float": 4, "Int": 4, "Double": 8, "Long": 8,
+    "Float": 4,
+    "Int": 4,
+    "Double": 8,
+    "Long": 8,
 }
 _GPU_DEVICE_TYPES = (1, 6)
 _COLLECTIVE = (

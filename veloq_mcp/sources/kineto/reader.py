@@ -163,12 +163,12 @@ class TraceReader:
             if tail.count(b"[") == tail.count(b"]") or not rest.strip(b"} \t\r\n"):
                 self._read_header(b'{"":0' + rest, bool(rest.strip()))
                 return self._decode(events)
-        events = self._salvage(text.rstrip().removesuffix(b","))
+        salvaged = self._salvage(text.rstrip().removesuffix(b","))
         self.losses.append(
             f"The file is cut short at byte {self._offset + len(text):,}. PyTorch writes host "
             "events first and GPU work last, so GPU time is likely missing."
         )
-        return events
+        return salvaged
 
     def _salvage(self, text: bytes) -> list[Event]:
         cuts = [-1, *(boundary.start(1) for boundary in _BOUNDARY.finditer(text)), len(text)]

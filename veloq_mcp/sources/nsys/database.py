@@ -18,7 +18,8 @@ from veloq_mcp.errors import VeloqError
 from veloq_mcp.sources.detect import read_only_uri
 from veloq_mcp.store.build.events import MISSING_TIME, Names, factorize
 
-_SLICE_ROWS = 400_000
+_SLICE_ROWS = 320_000
+_DECLARED_INTEGER = """SELECT name FROM pragma_table_info(?) WHERE "notnull" AND type = 'INTEGER'"""
 
 
 @dataclass(frozen=True)
@@ -31,8 +32,10 @@ class Field:
     null: int = NONE
     shift: int = 0
 
-    def sql(self) -> str:
+    def sql(self, always_integer: bool) -> str:
         # The driver guesses types from the first rows, so every value is pinned to one.
+        if always_integer and not self.shift:
+            return f'"{self.source}"'
         if self.dtype == "bytes":
             return f"CAST(ifnull(\"{self.source}\", '') AS BLOB)"
         if self.shift:
@@ -110,7 +113,9 @@ class Export:
             return list
         self.require(table, *(field.source for field in fields.values() if field.required))
         fields = {name: field for name, field in fields.items() if field.source in present}
-        select = f"SELECT {', '.join(f.sql() for f in fields.values())} FROM {table} WHERE {where}"
+        declared = self._small.execute(_DECLARED_INTEGER, [table]).fetchall()
+        listed = ", ".join(field.sql((field.source,) in declared) for field in fields.values())
+        select = f"SELECT {listed} FROM {table} WHERE {where}"
         pending: list[Future[dict[str, Any]]] = []
         first = f"SELECT min(rowid) FROM {table} WHERE rowid >= ?"
         low = self._small.execute(first, [-(2**62)]).fetchone()[0]
@@ -145,6 +150,9 @@ class Export:
                 raise sqlite3.DatabaseError(str(error)) from error
         if not table.num_rows:
             return {}
+        for field, column in zip(fields.values(), table.columns, strict=True):
+            if field.dtype != "bytes" and (column.type != pa.int64() or column.null_count):
+                raise sqlite3.DatabaseError(f"column {field.source} holds other than integers")
         return finish(
             {
                 name: column if field.dtype == "bytes" else column.to_numpy().astype(field.dtype)

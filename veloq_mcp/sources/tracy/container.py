@@ -28,7 +28,7 @@ def _unpacker(codec: int) -> Callable[[bytes], bytes]:
     def unpack(block: bytes) -> bytes:
         nonlocal previous
         previous = lz4.block.decompress(block, uncompressed_size=_BLOCK_BYTES, dict=previous)
-        return previous
+        return bytes(previous)
 
     return unpack
 

@@ -46,9 +46,9 @@ def _rows(stream: TextStream) -> Iterator[tuple[int, dict[str, str]]]:
             if not header and (found := _HEADER.search(line)):
                 separator = found[1] or found[2]
                 header = [name.lower() for name in _fields(line, separator)]
-            elif header and any(fields := _fields(line, separator)):
-                if [name.lower() for name in fields] != header:
-                    yield number, _rejoin(fields, header, separator, line)
+            fields = _fields(line, separator) if header else []
+            if any(fields) and [name.lower() for name in fields] != header:
+                yield number, _rejoin(fields, header, separator, line)
         except (csv.Error, ValueError):
             yield number, {}
 

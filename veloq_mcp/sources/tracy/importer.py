@@ -148,8 +148,11 @@ def _launch_calls(ops: Columns, timeline: Timeline) -> Columns:
     name_id[ops["kind"][first] == Op.kernel] = timeline.names.id("launch")
     name_id[zones > 1] = timeline.names.id("graph launch")
     calls = {
-        "start_ns": start[first], "end_ns": np.maximum(end, start)[first], "tid": tid[first],
-        "name_id": name_id, "correlation": np.arange(len(first)),
+        "start_ns": start[first],
+        "end_ns": np.maximum(end, start)[first],
+        "tid": tid[first],
+        "name_id": name_id,
+        "correlation": np.arange(len(first)),
         "kind": np.full(len(first), Call.runtime, np.int8),
     }
     return select(calls, calls["tid"] >= 0)

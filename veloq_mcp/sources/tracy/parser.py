@@ -62,9 +62,9 @@ class Capture:
         if not OLDEST <= self.version <= NEWEST:
             raise VeloqError(
                 "bad_trace",
-                f"It is Tracy file version {'.'.join(map(str, self.version))}; 0.11.1 to 0.14.0 can "
-                "be read. Export it with that version's `tracy-csvexport -u` (CPU zones) or `-g` "
-                "(GPU zones), and open the CSV.",
+                f"It is Tracy file version {'.'.join(map(str, self.version))}; 0.11.1 to 0.14.0 "
+                "can be read. Export it with that version's `tracy-csvexport -u` (CPU zones) or "
+                "`-g` (GPU zones), and open the CSV.",
             )
 
     def _read_preamble(self) -> None:

@@ -79,6 +79,7 @@ def mark_unrecorded(calls: Columns, has_kernels: bool, names: Names, manifest: M
     began, ended = (np.sort(start[named(f"Stream{edge}Capture")]) for edge in ("Begin", "End"))
     empty &= np.searchsorted(began, start) <= np.searchsorted(ended, start)
     calls["role"][empty] = Role.unrecorded_launch
+    manifest.unrecorded_launches = int(empty.sum())
 
     if count := int((empty & graphs).sum()):
         manifest.warn(

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 from veloq_mcp.arrays import NONE, Array
 from veloq_mcp.store.schema import Table
 
-_GROUP_ROWS = 122_880
+_GROUP_ROWS = 61_440
 
 
 def _arrow_schema(table: Table) -> pa.Schema:

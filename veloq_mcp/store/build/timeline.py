@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 
 from veloq_mcp.arrays import (
     NONE,
@@ -33,9 +34,14 @@ from veloq_mcp.store.schema import Call, Direction, Op, Role
 _COMMON = {"start_ns": "int64", "end_ns": "int64", "pid": "int64", "name_id": "int32"}
 _HOST = _COMMON | {"tid": "int64"}
 _OPS = _COMMON | {
-    "kind": "int8", "direction": "int8", "host_memory": "int8",
-    "device": "int32", "demangled_id": "int32",
-    "correlation": "int64", "graph_id": "int64", "graph_node": "int64",
+    "kind": "int8",
+    "direction": "int8",
+    "host_memory": "int8",
+    "device": "int32",
+    "demangled_id": "int32",
+    "correlation": "int64",
+    "graph_id": "int64",
+    "graph_node": "int64",
 }
 _CALLS = _HOST | {"kind": "int8", "twin": "int8", "correlation": "int64"}
 _RANGES = _HOST | {"category": "int8", "closure": "int8"}
@@ -63,6 +69,8 @@ def write_timeline(timeline: Timeline, folder: Path, progress: Progress) -> Mani
     _prepare_ops(ops, names)
 
     progress(0.6, "nesting ranges")
+    # Arrow keeps what the readers freed, and NumPy, which is next, cannot use it.
+    pa.default_memory_pool().release_unused()
     for column in ("category", "closure"):
         ranges[column] = np.maximum(ranges[column], 0)
     nest(ranges, calls)
@@ -79,6 +87,7 @@ def write_timeline(timeline: Timeline, folder: Path, progress: Progress) -> Mani
     describe(timeline, ops, calls, ranges, replays)
 
     progress(0.8, "writing tables")
+    pa.default_memory_pool().release_unused()
     tables = {"gpu_ops": ops, "host_calls": calls, "replays": replays, "threads": threads}
     with ThreadPoolExecutor(1) as pool:
         written = [
@@ -164,9 +173,20 @@ def _prepare_calls(calls: Columns, names: Names) -> None:
     calls["role"][slow & (calls["role"] == Role.launch)] = Role.slow_launch
 
 
+def _idle_before(ops: Columns) -> Array:
+    idle = np.zeros(length(ops), np.int64)
+    work = np.flatnonzero(ops["kind"] != Op.sync)
+    for _, members in groups(ops["device"][work]):
+        rows = work[members]
+        reach = np.maximum.accumulate(ops["end_ns"][rows])
+        idle[rows[1:]] = np.maximum(ops["start_ns"][rows[1:]] - reach[:-1], 0)
+    return idle
+
+
 def _prepare_ops(ops: Columns, names: Names) -> None:
     reorder(ops, np.argsort(ops["start_ns"], kind="stable"))
     ops["n"] = _number_within_kind(ops["kind"])
+    ops["idle_before_ns"] = _idle_before(ops)
     copies = np.flatnonzero(ops["kind"] == Op.memcpy)
     direction = ops["direction"][copies]
     direction[(direction < 0) | (direction > max(Direction))] = Direction.unknown

@@ -7,7 +7,7 @@ from veloq_mcp.analysis.causes.ledger import Portion
 from veloq_mcp.analysis.core import idle
 from veloq_mcp.analysis.core.intervals import Coverage
 from veloq_mcp.analysis.core.results import NextCall
-from veloq_mcp.arrays import Array, groups
+from veloq_mcp.arrays import Array, groups, select
 from veloq_mcp.text import counted, duration, percent, shorten
 
 # Some latency between launches is unavoidable.
@@ -67,8 +67,7 @@ def blocking_calls(case: Case) -> None:
         if case.matters(portion.ns):
             evidence, where = _evidence(case, portion, cause)
             summary = (
-                f"The GPU is idle {case.amount(portion.ns)} {when}: "
-                f"{_gap_count(portion)}{where}."
+                f"The GPU is idle {case.amount(portion.ns)} {when}: {_gap_count(portion)}{where}."
             )
             case.report(kind, portion, summary, fix, _gaps_call(case, portion), evidence=evidence)
 
@@ -104,8 +103,8 @@ def _where(case: Case, per_gap: Array) -> tuple[str, list[str]]:
     low, high, weight = ledger.idle.start[rows], ledger.idle.waited[rows], per_gap[rows]
     total, between = int(weight.sum()), 0
     around = idle.covering_ranges(trace, ledger.idle, rows)
-    covered = np.flatnonzero(around >= 0)
-    ranges = trace.take("ranges", around[covered], "name_id, start_ns, end_ns")
+    covered = np.flatnonzero(around["id"] >= 0)
+    ranges = select(around, covered)
     lengths = ranges["end_ns"] - ranges["start_ns"]
     specific = np.ones(len(covered), bool)
     if (steps := ledger.steps) and steps.ranges:
@@ -122,7 +121,7 @@ def _where(case: Case, per_gap: Array) -> tuple[str, list[str]]:
     key, members = max(groups(family), key=lambda g: inside[g[1]].sum(), default=(0, covered))
     share = int(inside[members].sum())
     if 4 * share >= total and 2 * share >= between:
-        worst = around[covered[members[inside[members].argmax()]]]
+        worst = ranges["id"][members[inside[members].argmax()]]
         name = shorten(trace.texts([key])[key])
         return f", {percent(share, total)} of it inside the range `{name}`", [f"nvtx:{worst}"]
     if steps and 2 * between >= total:

@@ -19,7 +19,7 @@ if sys.version_info >= (3, 14):
 else:
     from backports import zstd
 
-__all__ = ["TextStream", "check_decompressed", "zstd"]
+__all__ = ["TextStream", "check_decompressed", "too_deep", "zstd"]
 
 
 def check_decompressed(count: int) -> None:
@@ -27,6 +27,11 @@ def check_decompressed(count: int) -> None:
         raise VeloqError(
             "too_large", f"It unpacks to more than {size(most)} (VELOQ_DECOMPRESSED_LIMIT)."
         )
+
+
+def too_deep(place: str) -> VeloqError:
+    limit = sys.getrecursionlimit()
+    return VeloqError("too_large", f"Its JSON nests more than about {limit:,} deep, {place}.")
 
 
 class TextStream:
@@ -73,12 +78,14 @@ class TextStream:
             yield from (decode(block).encode() for block in unpacked)
 
     def lines(self) -> Iterator[bytes]:
-        pending = b""
+        pending = bytearray()
         for block in self.blocks():
-            lines = block.split(b"\n")
-            lines[0] = pending + lines[0]
-            pending = lines.pop()
+            *lines, rest = block.split(b"\n")
+            if lines:
+                lines[0] = bytes(pending) + lines[0]
+                pending.clear()
+            pending += rest
             if len(pending) > limits.RECORD_BYTES:
                 raise VeloqError("too_large", f"A line passes {size(limits.RECORD_BYTES)}.")
             yield from lines
-        yield pending
+        yield bytes(pending)

@@ -13,7 +13,7 @@ import msgspec
 from veloq_mcp.arrays import NONE
 from veloq_mcp.errors import VeloqError
 from veloq_mcp.job import Progress
-from veloq_mcp.sources.streams import TextStream
+from veloq_mcp.sources.streams import TextStream, too_deep
 from veloq_mcp.store import schema
 from veloq_mcp.store.build.parquet import write_records
 from veloq_mcp.store.manifest import Manifest
@@ -150,7 +150,9 @@ def import_into(capture: Path, folder: Path, progress: Progress) -> Manifest:
                 log.add_launch(event, number)
             elif event.event_type == "compilation":
                 log.add_compilation(event, number)
-        except (ValueError, TypeError, AttributeError, msgspec.DecodeError, RecursionError):
+        except RecursionError as error:
+            raise too_deep(f"in line {number:,}") from error
+        except (ValueError, TypeError, AttributeError, OverflowError, msgspec.DecodeError):
             unreadable.append(number)
 
     losses = [f"The file is cut short: {stream.damage}."] if stream.damage else []

@@ -205,7 +205,7 @@ def evict_after(newest: Store) -> None:
     sweep()
     everything = stores()
     total = sum(store.size for store in everything)
-    for store in sorted(everything[::-1], key=lambda store: store.capture_is_gone):
+    for store in sorted(everything, key=lambda store: (store.capture_is_gone, store.last_used)):
         if total > cap and store.folder != newest.folder and remove(store):
             total -= store.size
     _usage[folder] = time.monotonic(), total

@@ -36,15 +36,15 @@ class Comparison:
 
 def _length_ratio(before: Profile, after: Profile) -> float | None:
     """How many times more work the second run does, if it launches the same kernels alike."""
-    ratios = sorted(
-        (after.launches[key].count / cost.count, cost.ns)
-        for key, cost in before.launches.items()
-        if key in after.launches
-    )
-    whole = sum(cost.ns for cost in before.launches.values())
-    for ratio, _ in sorted(ratios, key=lambda pair: -pair[1])[:10]:
-        if sum(ns for other, ns in ratios if abs(other / ratio - 1) < 0.1) >= 0.6 * whole:
-            return ratio
+    shared = sorted(before.launches.keys() & after.launches.keys())
+    ratios = {key: after.launches[key].count / before.launches[key].count for key in shared}
+    for key in sorted(shared, key=lambda key: -before.launches[key].ns)[:10]:
+        alike = [other for other in shared if abs(ratios[other] / ratios[key] - 1) < 0.1]
+        if all(
+            sum(side[k].ns for k in alike) >= 0.6 * sum(cost.ns for cost in side.values())
+            for side in (before.launches, after.launches)
+        ):
+            return ratios[key]
     return None
 
 

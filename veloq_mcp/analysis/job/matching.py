@@ -12,6 +12,7 @@ import numpy as np
 from veloq_mcp.arrays import NONE, Array, Columns
 
 _SHIFTS = 6
+_ENOUGH_TO_TELL = 6
 _SAMPLE = 512
 _TIGHT_NS = 20_000
 _SLACK_NS = 100_000
@@ -89,12 +90,14 @@ def _align(reference: Stream, other: Stream, same_clock: bool) -> tuple[Array, i
             width = (len(leads) - 1) // 3
             offset = int(leads[(leads[width:] - leads[: len(leads) - width]).argmin() + width // 2])
             error = _nearest(in_time_order, ours + offset)[1]
-            scored.append(((1 / (1 + error / _TIGHT_NS)).sum(), shift, offset))
+            spread = float(np.median(np.abs(leads - offset)))
+            scored.append(((1 / (1 + error / _TIGHT_NS)).sum(), spread, offset))
     if not scored:
         return np.full(len(ours), NONE), 0
     best = max(scored, key=lambda candidate: candidate[0])
     in_order = extra == 0 and (reference.operation == other.operation).all()
-    if in_order and best[0] < 2 * scored[0][0]:
+    # Like sequences pair off in order, unless another pairing makes their ends agree far better.
+    if in_order and (len(ours) < _ENOUGH_TO_TELL or 4 * best[1] >= scored[0][1]):
         return np.arange(len(ours)), int(np.median(theirs - ours))
     return _pair(reference, other, best[2]), best[2]
 

@@ -1,5 +1,6 @@
 """`sql`: one read-only SELECT, for what no verb covers."""
 
+import glob
 import json
 import sys
 import tempfile
@@ -64,7 +65,9 @@ def _run(trace: Trace, args: SqlArgs) -> dict[str, Any]:
     from veloq_mcp.children import run_child
 
     memory, seconds = limits.memory_bytes(), limits.sql_seconds()
-    files = ", ".join(quote(str(trace.store.folder / name)) for name in trace.store.entry.files)
+    paths = [str(trace.store.folder / name) for name in trace.store.entry.files]
+    # The views name each file as a glob, which is checked as well as what it matches.
+    files = ", ".join(map(quote, [*paths, *map(glob.escape, paths)]))
     request = {
         "config": {**OFFLINE, "memory_limit": f"{memory}B", "temp_directory": ""},
         "set_up": [

@@ -50,7 +50,8 @@ def triton_inspect(ctx: Context, args: KernelArgs) -> TritonInspectResult:
     compiled = compilations_of(trace, kernel)
     launched = trace.rows(
         f"SELECT hash, count(*) AS launches, sum(autotuning) AS trials "
-        f"FROM {trace['triton_launches']} WHERE kernel = {quote(kernel)} GROUP BY 1 ORDER BY min(id)"
+        f"FROM {trace['triton_launches']} WHERE kernel = {quote(kernel)} "
+        "GROUP BY 1 ORDER BY min(id)"
     )
     counts = {row["hash"]: row for row in launched}
     rows = [_variant(key, compiled.get(key, []), counts.get(key, {})) for key in compiled | counts]

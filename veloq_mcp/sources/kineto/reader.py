@@ -10,7 +10,7 @@ from msgspec import Raw, field
 
 from veloq_mcp import limits
 from veloq_mcp.errors import VeloqError
-from veloq_mcp.sources.streams import TextStream
+from veloq_mcp.sources.streams import TextStream, too_deep
 from veloq_mcp.text import size
 
 Number = int | float | str | None
@@ -64,7 +64,7 @@ class Event(msgspec.Struct, gc=False):
 
 _decode_event = msgspec.json.Decoder(Event).decode
 _decode_events = msgspec.json.Decoder(list[Event]).decode
-_UNDECODABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+_UNDECODABLE = (msgspec.DecodeError, UnicodeDecodeError)
 _LIST_START = re.compile(rb'\A\s*\[|"traceEvents"\s*:\s*\[')
 _BOUNDARY = re.compile(rb'\}\s*(,)\s*(?=\{\s*"(?:ph|name|cat|args|pid|tid|ts|dur|id|bp|s)"\s*:)')
 _LIST_END = re.compile(rb'(?:\}|\A)\s*(,?\s*\])\s*(?=,\s*"|\}\s*\Z|\Z)')
@@ -104,14 +104,21 @@ class TraceReader:
         self._offset = 0
 
     def batches(self) -> Iterator[list[Event]]:
+        try:
+            yield from self._batches()
+        except RecursionError as error:
+            raise too_deep(f"after byte {self._offset:,}") from error
+
+    def _batches(self) -> Iterator[list[Event]]:
         buffer, started = bytearray(), False
         for block in self.stream.blocks():
+            searched = max(len(buffer) - 100, 0)
             buffer += block
-            if not started and (start := _LIST_START.search(buffer)):
+            if not started and (start := _LIST_START.search(buffer, searched)):
                 started, self._offset = True, start.end()
                 self._read_header(bytes(buffer[: start.end()]) + b"]}", b"traceEvents" in start[0])
                 del buffer[: start.end()]
-            while started and (cut := self._find_cut(buffer)):
+            while started and b'"ph"' in block and (cut := self._find_cut(buffer)):
                 yield self._decode(bytes(buffer[:cut]))
                 del buffer[: cut + 1]
                 self._offset += cut + 1
@@ -136,7 +143,7 @@ class TraceReader:
     def _read_header(self, text: bytes, present: bool = True) -> None:
         try:
             self.header |= json.loads(_repair(text)) if present else {}
-        except (ValueError, RecursionError):
+        except ValueError:
             self.losses.append("Its top-level fields (rank, devices) are not valid JSON.")
 
     def _find_cut(self, buffer: bytearray) -> int | None:
@@ -163,7 +170,8 @@ class TraceReader:
             if tail.count(b"[") == tail.count(b"]") or not rest.strip(b"} \t\r\n"):
                 self._read_header(b'{"":0' + rest, bool(rest.strip()))
                 return self._decode(events)
-        salvaged = self._salvage(text.rstrip().removesuffix(b","))
+        # A cut early in an event leaves too little of it to mark a boundary.
+        salvaged = self._salvage(re.sub(rb'(?<=\})\s*,\s*(\{\s*("\w*"?\s*)?)?\Z', b"", text))
         self.losses.append(
             f"The file is cut short at byte {self._offset + len(text):,}. PyTorch writes host "
             "events first and GPU work last, so GPU time is likely missing."

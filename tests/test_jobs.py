@@ -1,0 +1,188 @@
+"""Jobs of many ranks."""
+
+import gzip
+import json
+import sqlite3
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+import pytest
+
+from examples.workload import MS, write_nsys
+from tests.programs import ALL_REDUCE, job
+from tests.support import all_rows, notes, posix_only, real, refusal
+from tests.writers import write_kineto
+from veloq_mcp import Session
+from veloq_mcp.analysis.core.output import estimate_tokens
+
+
+def write_job(folder, workloads, write=write_nsys, skip=()):
+    folder.mkdir(exist_ok=True)
+    for rank, workload in enumerate(workloads):
+        if rank not in skip and write is write_nsys:
+            write_nsys(workload, folder / f"rank{rank}.sqlite")
+        elif rank not in skip:
+            facts = {"rank": rank, "world_size": len(workloads)}
+            write_kineto(
+                workload, folder / f"host{len(workloads) - rank}.json", distributedInfo=facts
+            )
+    return str(folder)
+
+
+def test_one_triage_names_the_straggler_among_256(call, tmp_path):
+    folder = write_job(tmp_path, job(256, straggler=171, steps=5))
+    answer = call("triage", trace=folder)
+    top = answer["findings"][0]
+    assert (top["kind"], top["rank"]) == ("straggler", 171) and "`load`" in top["summary"]
+    assert (
+        top["recoverable_ns"] == pytest.approx(5 * 3 * MS, rel=0.05)
+        and estimate_tokens(answer) <= 1500
+    )
+    assert call("triage", **top["next"]["args"])["findings"][0]["kind"] == "host_bound"
+
+
+@pytest.mark.parametrize("write", [write_nsys, write_kineto])
+def test_waiting_and_transfer(call, tmp_path, write):
+    folder = write_job(tmp_path, job(4, straggler=2, stall="attention"), write)
+    answer = call("collectives", trace=folder)
+    assert (answer["total"], answer["unmatched"], answer["straggler"]["rank"]) == (8, 0, 2)
+    assert "attention" in answer["straggler"]["doing"] and "aligned" in notes(answer)
+    for row in answer["rows"]:
+        assert (row["name"], row["last_rank"]) == ("allreduce", 2)
+        assert row["transfer_ns"] == pytest.approx(MS, rel=0.01) and row[
+            "wait_ns"
+        ] == pytest.approx(3 * MS, rel=0.1)
+    spread = call("ranks", trace=folder, limit=1)
+    assert (spread["total"], spread["outliers"], spread["rows"][0]["rank"]) == (4, [2], 2)
+    own = [
+        call("stats", trace=folder, rank=rank, name="attention")["total_ns"] for rank in range(4)
+    ]
+    (summed,) = call("stats", trace=f"{folder}/*", name="attention")["rows"]
+    assert (summed["total_ns"], summed["count"], summed["max_rank"]) == (sum(own), 32, 2)
+    assert refusal(call, "gaps", trace=folder).code == "scope_required"
+
+
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_noise_makes_no_straggler(call, tmp_path, ranks):
+    for seed in range(4):
+        assert "straggler" not in call(
+            "collectives", trace=write_job(tmp_path / str(seed), job(ranks, None, seed))
+        )
+
+
+def test_missing_ranks_and_unmatched_collectives(call, tmp_path):
+    workloads = job(5, straggler=1)
+    for rank, index in ((2, 0), (4, 4)):
+        workloads[rank].ops.remove(
+            [op for op in workloads[rank].ops if op.name == ALL_REDUCE][index]
+        )
+    answer = call("collectives", trace=write_job(tmp_path, workloads, write_kineto, skip=[3]))
+    assert (answer["total"], answer["unmatched"], answer["straggler"]["rank"]) == (6, 6, 1)
+    assert "1 of 5 ranks are missing (3)" in notes(answer)
+
+
+def test_captures_that_begin_a_step_apart(call, tmp_path):
+    workloads = job(2, straggler=0, steps=12)
+    workloads[0].ops, workloads[1].ops = workloads[0].ops[3:], workloads[1].ops[:-3]
+    answer = call("collectives", trace=write_job(tmp_path, workloads))
+    assert (answer["total"], answer["unmatched"]) == (10, 2)
+
+
+def test_diff_of_two_jobs(call, tmp_path):
+    before = write_job(tmp_path / "before", job(3, None))
+    after = write_job(tmp_path / "after", job(3, straggler=1, stall="attention"))
+    answer = call("diff", before=before, after=after)
+    assert (answer["verdict"], answer["rank"], answer["rows"][0]["name"]) == (
+        "slower",
+        1,
+        "attention",
+    )
+    assert call("diff", before=before, after=before)["verdict"] == "no_change"
+
+
+def check_pairs(rows, first, second):
+    """Two ranks' collective durations, in order, give each row."""
+    expected = [(min(pair), abs(pair[0] - pair[1])) for pair in zip(first, second, strict=True)]
+    assert [(row["transfer_ns"], row["wait_ns"]) for row in rows] == expected
+
+
+def test_two_real_pytorch_ranks(call):
+    durations = []
+    for rank in (0, 1):
+        events = json.loads(gzip.decompress(real(f"kineto/nccl_rank{rank}.json.gz").read_bytes()))[
+            "traceEvents"
+        ]
+        kernels = [e for e in events if e.get("cat") == "kernel" and e["name"].startswith("nccl")]
+        durations.append([int(e["dur"] * 1000) for e in sorted(kernels, key=lambda e: e["ts"])])
+    pattern = str(real("kineto/nccl_rank0.json.gz").with_name("nccl_rank*"))
+    check_pairs(all_rows(call, "collectives", trace=pattern, sort="start"), *durations)
+    answer = call("ranks", trace=pattern, sort="rank")
+    assert [row["span_ns"] for row in answer["rows"]] == [1_222_847_000, 1_231_186_000]
+    assert "126 of 128 ranks are missing" in notes(answer)
+
+
+def test_the_ranks_inside_real_reports(call):
+    trace = real("nsys/mfu_2gpu_before.sqlite")
+    database = sqlite3.connect(f"{trace.as_uri()}?immutable=1", uri=True)
+    query = """SELECT end - start FROM CUPTI_ACTIVITY_KIND_KERNEL JOIN StringIds ON id = shortName
+               WHERE value LIKE 'nccl%' AND deviceId = ? ORDER BY start"""
+    durations = [[ns for (ns,) in database.execute(query, [device])] for device in (0, 1)]
+    database.close()
+    check_pairs(all_rows(call, "collectives", trace=trace, sort="start"), *durations)
+    assert call("ranks", trace=trace)["straggler"]["rank"] == 1
+
+    trace = real("nsys/mpi_4ranks_4gpu.nsys-rep")
+    assert [(r["rank"], r["device"]) for r in call("ranks", trace=trace, sort="rank")["rows"]] == [
+        (n, n) for n in range(4)
+    ]
+    (barrier,) = call("collectives", trace=trace)["rows"]
+    assert (barrier["transfer_ns"], barrier["duration_ns"], barrier["last_rank"]) == (
+        5090,
+        17695,
+        1,
+    )
+    assert call("stats", trace=trace, rank=2)["rows"][0]["count"] == 48
+
+
+@posix_only
+def test_a_dask_cluster_that_loses_a_worker(tmp_path, own_cache):
+    distributed = pytest.importorskip("distributed")
+    folder, contact = (
+        write_job(tmp_path / "job", job(48, straggler=17)),
+        tmp_path / "scheduler.json",
+    )
+    dask = [sys.executable, "-m", "dask"]
+    with ExitStack() as stack:
+
+        def start(*words):
+            options = [
+                "--host",
+                "127.0.0.1",
+                "--no-dashboard",
+                "--dashboard-address",
+                "127.0.0.1:0",
+            ]
+            process = subprocess.Popen(
+                [*dask, *words, *options], stderr=subprocess.DEVNULL, cwd=tmp_path
+            )
+            stack.callback(process.wait)
+            stack.callback(process.kill)
+            return process
+
+        start("scheduler", "--port", "0", "--scheduler-file", contact)
+        client = stack.enter_context(distributed.Client(scheduler_file=str(contact), timeout=60))
+        address = client.scheduler.address
+        workers = [start("worker", address, "--no-nanny", "--nthreads", "1") for _ in range(2)]
+        client.wait_for_workers(2, timeout=60)
+        running = stack.enter_context(ThreadPoolExecutor()).submit(
+            Session(cluster=address).call, "triage", trace=folder
+        )
+        while len(list(own_cache.glob("stores/*/v*"))) < 8 and not running.done():
+            time.sleep(0.01)
+        assert not running.done()
+        workers[0].kill()
+        answer = running.result(timeout=120)
+    assert answer == Session().call("triage", trace=folder) and answer["findings"][0]["rank"] == 17

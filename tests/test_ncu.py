@@ -1,0 +1,190 @@
+import csv
+import io
+from collections import Counter
+
+import pytest
+
+from examples.workload import MS, Thread, Workload, write_nsys
+from tests.support import (
+    all_rows,
+    edited,
+    ncu,
+    needs_ncu_report,
+    notes,
+    output_of,
+    real,
+    real_names,
+    refusal,
+    uncut_rows,
+)
+from veloq_mcp import Session
+from veloq_mcp.sources.ncu import importer
+
+pytestmark = needs_ncu_report
+CONFLICTS, FIXED = (f"sharedBankConflicts/transpose{n}" for n in ("Coalesced", "NoBankConflicts"))
+UNCOALESCED = "uncoalescedGlobalAccesses/addConstDouble3"
+SAMPLES = [CONFLICTS, FIXED, UNCOALESCED, "uncoalescedGlobalAccesses/addConstDouble"]
+SAMPLES += ["instructionMix/sobelDouble", "instructionMix/sobelFloat"]
+N_WAY = "derived__memory_l1_conflicts_shared_nway"
+SOURCE_COLUMNS = {
+    "Instructions Executed": "inst_executed",
+    "Thread Instructions Executed": "thread_inst_executed",
+    "# Samples": "smsp__pcsamp_sample_count",
+    "L1 Conflicts Shared N-Way": N_WAY,
+    "L1 Wavefronts Shared Excessive": "derived__memory_l1_wavefronts_shared_excessive",
+    "L2 Theoretical Sectors Global": "memory_l2_theoretical_sectors_global",
+}
+
+
+def report(name):
+    return ncu() / f"extras/samples/{name}.ncu-rep" if name in SAMPLES else real(name)
+
+
+def ncu_csv(trace, *options):
+    text = output_of(ncu() / "ncu", "--import", trace, "--csv", "--print-units", "base", *options)
+    return list(csv.reader(io.StringIO(text)))
+
+
+@pytest.mark.parametrize("name", [*SAMPLES, *real_names("ncu/*")])
+def test_metrics_equal_ncus(name):
+    header, _, *launches = ncu_csv(trace := report(name), "--page", "raw")
+    ours = {
+        (r.row_id, r.counter): r.value for r in uncut_rows("ncu_metrics", trace=trace, counter="*")
+    }
+    compared = 0
+    for index, launch in enumerate(launches):
+        for counter, text in zip(header, launch, strict=True):
+            if isinstance(value := ours.get((f"launch:{index}", counter)), int | float):
+                if (
+                    text.replace(",", "").replace(".", "").isdigit()
+                    and "function_pcs" not in counter
+                ):
+                    assert value == pytest.approx(
+                        float(text.replace(",", "")), abs=0.0051, rel=1e-12
+                    ), counter
+                    compared += 1
+    assert compared > 150 * len(launches)
+
+
+@pytest.mark.parametrize("name", [*SAMPLES, *(n for n in real_names("ncu/*") if "basic" not in n)])
+def test_instruction_counters_equal_ncus(call, name):
+    _, header, *lines = ncu_csv(
+        trace := report(name), "--page", "source", "--print-source", "sass", "-c", "1"
+    )
+    theirs = [dict(zip(header, line, strict=False)) for line in lines if line[0].startswith("0x")]
+    base, wanted = int(theirs[0]["Address"], 16), [c for c in SOURCE_COLUMNS if c in header]
+    assert "Instructions Executed" in wanted
+    for column in wanted:
+        expected = Counter(
+            {int(r["Address"], 16) - base: int(r[column].strip("-") or 0) for r in theirs}
+        )
+        args = {"trace": trace, "row_id": "launch:0", "counter": SOURCE_COLUMNS[column]}
+        rows = uncut_rows("ncu_source_metrics", by="sass", **args)
+        found = Counter({row.address: sum(row.counters.values()) for row in rows})
+        assert {at: n for at, n in found.items() if n and at in expected} == +expected
+        by_line = uncut_rows("ncu_source_metrics", **args)
+        total = call("ncu_metrics", **args)["rows"][0]["value"]
+        assert sum(sum(row.counters.values()) for row in by_line) == found.total() == total
+
+
+def test_one_recipe_call_names_the_conflicting_line(call):
+    top = call("recipe_source_line_hotspots", trace=report(CONFLICTS))["steps"][0]["result"][
+        "rows"
+    ][0]
+    assert (top["line"], top["counters"][N_WAY], top["worst_instruction"]) == (95, 128, {N_WAY: 32})
+    assert "tile[threadIdx.x][threadIdx.y + i]" in top["source"]
+    walk = call("recipe_source_instruction_walk", trace=report(CONFLICTS))
+    assert walk["chosen"]["line"] == 95
+    rows = walk["steps"][0]["result"]["rows"][:4]
+    assert [(row["address"], row["sass"][:3]) for row in rows] == [
+        (0x200 + 16 * i, "LDS") for i in range(4)
+    ]
+
+
+def test_the_verdict_leads_with_uncoalesced_access(call):
+    answer = call("ncu_inspect", trace=report(UNCOALESCED))
+    assert answer["verdict"].startswith("Uncoalesced Global")
+    assert answer["findings"][0]["rule"] == "UncoalescedGlobalAccess"
+    assert (
+        call("triage", trace=report(UNCOALESCED))["findings"][0]["kind"]
+        == "UncoalescedGlobalAccess"
+    )
+    assert call(answer["next"][0]["tool"], **answer["next"][0]["args"])["rows"][0]["line"]
+
+
+def test_the_roofline_agrees_with_nvidias_rule(call):
+    trace = report("instructionMix/sobelDouble")
+    roofline = call("ncu_inspect", trace=trace)["roofline"]
+    said = call(
+        "sql", trace=trace, query="SELECT message FROM ncu_rules WHERE rule = 'SOLFPRoofline'"
+    )
+    assert (roofline["precision"], roofline["side"]) == ("fp64", "compute")
+    assert f"{roofline['gflops'] / roofline['peak_gflops']:.0%} of its fp64 peak" in str(said)
+
+
+def test_aliases_ratios_files_and_stalls(call):
+    args = {"trace": report(CONFLICTS), "row_id": "launch:0"}
+    answer = call(
+        "ncu_source_metrics", counter="smsp__sass_thread_inst_executed.sum", by="file", **args
+    )
+    assert answer["totals"] == {
+        "thread_inst_executed": 754974720
+    } and "thread_inst_executed." in notes(answer)
+    error = refusal(call, "ncu_source_metrics", counter="derived__avg_thread_executed", **args)
+    assert (
+        call("ncu_source_metrics", **error.next[0]["args"])["rows"][0]["counters"].popitem()[1]
+        == 32
+    )
+    assert call("ncu_source_metrics", file="*.cu", line=95, **args)["total"] == 1
+    assert refusal(call, "ncu_source_metrics", file="nope.cu", **args).code == "not_found"
+    sampled = call("ncu_metrics", counter="smsp__pcsamp_sample_count", **args)["rows"][0]["value"]
+    for by in ("reason", "line", "sass"):
+        assert (
+            sum(row["samples"] for row in all_rows(call, "ncu_warp_stalls", by=by, **args))
+            == sampled
+        )
+
+
+def test_without_line_info_the_answer_is_by_instruction(call):
+    answer = call(
+        "recipe_source_line_hotspots", trace=real("ncu/h100_rmsnorm_nolineinfo_2025.1.ncu-rep")
+    )
+    assert "-lineinfo" in notes(answer) and answer["steps"][0]["result"]["by"] == "sass"
+
+
+def test_diff_of_two_launches(call):
+    answer = call("diff", before=report(CONFLICTS), after=report(FIXED))
+    assert (answer["verdict"], answer["before_ns"]) == ("faster", 1420832)
+    assert "excessive" in answer["rows"][0]["name"]
+
+
+def test_a_timeline_kernel_leads_to_its_report(tmp_path):
+    main = Thread(Workload())
+    main.kernel("transposeCoalesced", MS, blocks=256)
+    trace = write_nsys(main.workload, tmp_path / "run.sqlite")
+    session = Session([trace, report(CONFLICTS)])
+    assert "shape differs" in notes(session.call("inspect", trace=trace, row_ids="kernel:0"))
+    edited(trace, "UPDATE CUPTI_ACTIVITY_KIND_KERNEL SET gridY = 256, blockX = 32, blockY = 8")
+    answer = session.call("inspect", trace=trace, row_ids="kernel:0")
+    assert "shape matches" in notes(answer) and "not comparable" in notes(answer)
+    assert session.call("ncu_inspect", **answer["next"][0]["args"])["name"] == "transposeCoalesced"
+    assert session.call("diff", before=trace, after=report(CONFLICTS))["verdict"] == "incomparable"
+
+
+@pytest.mark.parametrize("share", [0.001, 0.3, 0.6, 0.999])
+def test_a_cut_report_is_never_silent(call, tmp_path, share):
+    data = real("ncu/a10_105launches_basic_2023.2.ncu-rep").read_bytes()
+    (trace := tmp_path / "cut.ncu-rep").write_bytes(data[: int(len(data) * share)])
+    if share < 0.01:
+        assert "truncated" in refusal(call, "ncu_launches", trace=trace).message
+    else:
+        answer = call("ncu_launches", trace=trace)
+        assert answer["total"] < 105 and "truncated" in notes(answer)
+
+
+def test_garbage_and_a_missing_reader(call, tmp_path, monkeypatch):
+    (trace := tmp_path / "r.ncu-rep").write_bytes(b"NVR\0" + bytes(range(256)))
+    assert refusal(call, "info", trace=trace).code == "bad_trace"
+    monkeypatch.setattr(importer, "has_reader", lambda: False)
+    error = refusal(call, "ncu_launches", trace=trace)
+    assert error.code == "missing_tool" and "pip install ncu-report" in error.message

@@ -1,0 +1,112 @@
+import pytest
+
+from examples.workload import MS, training
+from tests.support import cli, notes, refusal
+from veloq_mcp import Session
+from veloq_mcp.catalog import VERBS
+from veloq_mcp.recipes.load import built_in_file, check_recipe, read_recipes
+
+OWN = """
+[[recipe]]
+id = "top-copy"
+title = "The slowest copy"
+keywords = ["zebra"]
+trace_shape = ["has_memcpy"]
+parameters.count = { type = "integer", default = 1 }
+
+[[recipe.steps]]
+id = "copies"
+tool = "search"
+args = { type = "memcpy", limit = "$count" }
+
+[[recipe.steps]]
+tool = "inspect"
+args = { row_ids = "$copies.rows[].row_id" }
+
+[[recipe]]
+id = "advice"
+title = "Only prose"
+body = "Measure first."
+"""
+
+
+@pytest.mark.parametrize("recipe", read_recipes(built_in_file()), ids=lambda recipe: recipe.id)
+def test_built_in_recipes_pass_the_checks_that_users_get(recipe):
+    verbs = {verb.name: verb for verb in VERBS}
+    check_recipe(recipe, verbs, built_in_file())
+    assert recipe.steps and recipe.body and set(recipe.related_verbs) <= verbs.keys()
+    assert len(recipe.tool) < 40
+
+
+@pytest.mark.parametrize(
+    ("question", "expected"),
+    [
+        ("why is my gpu idle", "gpu-idle-audit"),
+        ("gpu idel", "gpu-idle-audit"),
+        ("slow copies to the device", "memcpy-asymmetry"),
+        ("memcyp bandwith", "memcpy-asymmetry"),
+        ("which kernel takes the most time?", "cold-kernel-hotspot"),
+        ("is the CPU the bottleneck", "cpu-side-bottleneck"),
+        ("bank conflicts", "source-line-hotspots"),
+        ("who launched this kernel", "nvtx-context-attribution"),
+        ("do my GPUs overlap communication", "multi-gpu-overlap"),
+        ("triton keeps recompiling", "triton-churn"),
+        ("graph-replay-survey", "graph-replay-survey"),
+    ],
+)
+def test_plain_questions_find_their_recipe(call, question, expected):
+    assert call("recipes", query=question)["rows"][0]["id"] == expected
+
+
+def test_discovery_says_what_is_missing(call, capture):
+    answer = call("recipes", query="cuda graph", trace=capture(training(1)))
+    assert answer["rows"][0]["available"] is False and answer["rows"][0]["missing"]
+    assert "--cuda-graph-trace" in notes(answer)
+
+
+def test_defaults_come_from_the_data_and_can_be_overridden(call, capture):
+    trace = capture(training(6))
+    answer = call("recipe_cold_kernel_hotspot", trace=trace)
+    assert answer["chosen"] == {"device": 0, "name": "gemm<128>"}
+    assert [step["tool"] for step in answer["steps"]] == ["stats", "search", "ncu_command"]
+    for step in answer["steps"]:
+        assert call(step["tool"], **step["args"]).items() >= step["result"].items()
+    chosen = call("recipe_cold_kernel_hotspot", trace=trace, name="adam_update")
+    assert "--kernel-name adam_update" in chosen["steps"][-1]["result"]["command"]
+    compared = call("recipe_nvtx_iteration_compare", trace=trace)
+    assert compared["chosen"]["name"] == "step #" and compared["steps"][0]["result"]["total"] == 12
+    audit = call("recipe_gpu_idle_audit", trace=trace)
+    assert audit["steps"][0]["result"]["rows"][0]["duration_ns"] > 6 * MS
+    assert [row["name"][:4] for row in audit["steps"][-1]["result"]["rows"]] == ["adam", "Host"]
+    assert "Skipped a stats step" in notes(call("recipe_cpu_side_bottleneck", trace=trace))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_users_own_recipes(tmp_path, capture, encoding):
+    (file := tmp_path / "own.toml").write_bytes(OWN.replace("\n", "\r\n").encode(encoding))
+    session, trace = Session(recipes=[file]), capture(training(1))
+    assert session.call("recipes", query="zebra")["rows"][0]["tool"] == "recipe_top_copy"
+    assert session.call("recipe_top_copy", trace=trace, count=3)["steps"][1]["result"]["total"] == 3
+    assert session.call("recipe_advice")["body"] == "Measure first."
+    assert cli("recipe-top-copy", trace, "--recipes", file)[1]["chosen"] == {"count": 1}
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "hint"),
+    [
+        ('tool = "search"', 'tool = "serch"', "'search'"),
+        ("limit =", "limt =", "'limit'"),
+        ('type = "memcpy"', 'type = "memcopy"', "'memcpy'"),
+        ("has_memcpy", "has_memcopy", "'has_memcpy'"),
+        ("$copies.", "$copys.", "'copies'"),
+        ("rows[].row_id", "rows[", "JMESPath"),
+        ("keywords", "keywrds", "'keywords'"),
+        ('"top-copy"', '"gpu-idle-audit"', "taken"),
+        ('args = { row_ids = "$copies.rows[].row_id" }', "", "needs `row_ids`"),
+        ('"Only prose"', "“Only prose”", "line 20"),
+    ],
+)
+def test_mistakes_are_caught_at_load(tmp_path, old, new, hint):
+    (file := tmp_path / "own.toml").write_bytes(OWN.replace(old, new).encode())
+    error = refusal(Session, recipes=[file])
+    assert error.code == "bad_recipe" and hint in error.message

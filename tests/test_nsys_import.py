@@ -183,6 +183,12 @@ def test_events_that_end_before_they_start_are_reported(call, capture):
     )
 
 
+def test_work_on_no_device_is_reported(call, capture):
+    script = "UPDATE CUPTI_ACTIVITY_KIND_KERNEL SET deviceId = NULL WHERE rowid = 1"
+    answer = call("triage", trace=edited(capture(training(1)), script))
+    assert "1 GPU operations were left out" in answer["findings"][0]["summary"]
+
+
 def test_the_environment_stays_out(call, capture, own_cache):
     workload = training(1, steps=1)
     arguments = [

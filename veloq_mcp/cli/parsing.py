@@ -17,6 +17,10 @@ class Parser(argparse.ArgumentParser):
     def __init__(self, command: str, about: str) -> None:
         super().__init__(f"veloq-mcp {command}".strip(), description=about, allow_abbrev=False)
 
+    @property
+    def flags(self) -> list[str]:
+        return list(self._option_string_actions)
+
     def error(self, message: str) -> NoReturn:
         raise VeloqError("bad_argument", f"{message}. See `{self.prog} --help`.")
 
@@ -24,7 +28,7 @@ class Parser(argparse.ArgumentParser):
         options, unknown = self.parse_known_intermixed_args(words)
         if unknown:
             flag = next((word for word in unknown if word.startswith("--")), "").partition("=")[0]
-            hint = closest(flag, self._option_string_actions) if flag else ""
+            hint = closest(flag, self.flags) if flag else ""
             raise VeloqError(
                 "bad_argument", f"{self.prog} does not take {flag or unknown[0]}.{hint}"
             )

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from veloq_mcp.analysis.core.output import Json
+from veloq_mcp.analysis.core.verb import Verb
 from veloq_mcp.analysis.plot.verb import PlotResult
 from veloq_mcp.cli.parsing import Parser, add_common, verb_arguments, verb_parser
 from veloq_mcp.cli.report import write_report
@@ -37,7 +38,9 @@ def _share(text: str) -> float:
     return float(match[1]) / 100
 
 
-def _add_own_options(parser: Parser, tool: str) -> None:
+def command_parser(verb: Verb) -> Parser:
+    """The verb's arguments, and the options that only make sense on a command line."""
+    parser, tool = verb_parser(verb), verb.name
     if suffixes := _OUTPUT_SUFFIXES.get(tool):
         default = "plot.png" if tool == "plot" else None
         about = f"write a {' or '.join(suffixes)} file"
@@ -47,6 +50,7 @@ def _add_own_options(parser: Parser, tool: str) -> None:
         parser.add_argument("--fail-above", type=_share, metavar="PERCENT", help=about)
     elif tool == "traces":
         parser.add_argument("paths", nargs="*", metavar="PATH")
+    return parser
 
 
 def _check_target(target: Path, tool: str) -> None:
@@ -61,9 +65,7 @@ def run_verb(command: str, words: Sequence[str]) -> int:
     session = open_session(words)
     tool = command.replace("-", "_")
     verb = session.verb(f"recipe_{tool}" if f"recipe_{tool}" in session.tools else tool)
-    parser = verb_parser(verb)
-    _add_own_options(parser, verb.name)
-    options = parser.parse(words)
+    options = command_parser(verb).parse(words)
     arguments = verb_arguments(verb, options)
     # The captures that belong with this one, such as its ncu report, are those beside it.
     beside = Path(arguments.get("trace") or "x").parent

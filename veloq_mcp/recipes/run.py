@@ -13,7 +13,7 @@ from veloq_mcp.analysis.core.output import Json, to_json
 from veloq_mcp.analysis.core.results import Model, Result
 from veloq_mcp.analysis.core.verb import Verb
 from veloq_mcp.errors import VeloqError
-from veloq_mcp.recipes.load import FACTS, Recipe, Step, expression, references
+from veloq_mcp.recipes.load import FACTS, Parameter, Recipe, Step, expression, references
 from veloq_mcp.store import shape
 
 _TYPES: dict[str, Any] = {"string": str, "integer": int, "time": Time, "device": DeviceChoice}
@@ -32,9 +32,17 @@ class RecipeResult(Result):
     steps: list[StepResult]
 
 
+def _describe(parameter: Parameter) -> str | None:
+    default = parameter.default
+    if default is None:
+        return parameter.description
+    said = "default from the data" if expression(default) else f"default {default}"
+    return "; ".join(filter(None, [parameter.description, said]))
+
+
 def as_verb(recipe: Recipe) -> Verb:
     fields: dict[str, Any] = {
-        name: (_TYPES[parameter.type] | None, Field(None, description=parameter.description))
+        name: (_TYPES[parameter.type] | None, Field(None, description=_describe(parameter)))
         for name, parameter in recipe.parameters.items()
     }
     return Verb(

@@ -78,7 +78,7 @@ def _digest(text: str) -> str:
     return hashlib.sha256(os.fsencode(text)).hexdigest()[:20]
 
 
-def _home(capture: Path) -> Path:
+def home_of(capture: Path) -> Path:
     """Holds the store of this path and the work of an import in progress."""
     return cache_folder() / "stores" / _digest(str(capture))
 
@@ -92,7 +92,7 @@ def folder_for(capture: Path) -> Path:
     """Where the store of the capture, as it is now, belongs."""
     stat = capture.stat()
     identity = _digest(f"{stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns} {stat.st_ino}")
-    return _home(capture) / f"v{VERSION}-{identity}"
+    return home_of(capture) / f"v{VERSION}-{identity}"
 
 
 @lru_cache(maxsize=1024)
@@ -116,7 +116,7 @@ def _load(folder: Path) -> Store | None:
 
 def find(capture: Path) -> Store | None:
     """The capture's intact store; for a capture that is gone, the one it left behind."""
-    folders = [folder_for(capture)] if capture.exists() else _home(capture).glob(f"v{VERSION}-*")
+    folders = [folder_for(capture)] if capture.exists() else home_of(capture).glob(f"v{VERSION}-*")
     return next((store for store in map(_load, folders) if store and store.is_intact()), None)
 
 
@@ -136,7 +136,7 @@ def _describe(file: Path) -> StoredFile:
 
 def publish(capture: Path, build: Callable[[Path], Manifest]) -> Store:
     """Have `build` fill a folder and rename it into place, unless another process just did."""
-    home = _home(capture)
+    home = home_of(capture)
     with _lock(home):
         if store := find(capture):
             return store

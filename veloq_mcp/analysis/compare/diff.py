@@ -33,11 +33,11 @@ Side = dict[tuple[int | None, int], Profile]
 
 class DiffArgs(PageArgs):
     before: str = Field(description="capture, folder or glob")
-    after: str
-    by: Literal["kernel", "range", "api", "part"] = "kernel"
-    device: DeviceChoice | None = None
+    after: str = Field(description="the same, after the change")
+    by: Literal["kernel", "range", "api", "part"] = Field("kernel", description="what rows hold")
+    device: DeviceChoice | None = Field(None, description="default: the slowest")
     before_row_id: str | None = Field(None, description="ncu: launch:0")
-    after_row_id: str | None = None
+    after_row_id: str | None = Field(None, description="ncu: default the longest")
 
 
 class Delta(Model):

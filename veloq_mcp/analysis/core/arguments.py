@@ -145,13 +145,21 @@ class Args(BaseModel):
         return {name: value for name, value in self if name in chosen}
 
 
+def start_field() -> Any:
+    return Field(None, description="window start: 1.5s, 200us or ns")
+
+
+def end_field() -> Any:
+    return Field(None, description="window end")
+
+
 class TraceArgs(Args):
-    trace: str | None = Field(None, description="capture path")
+    trace: str | None = Field(None, description="capture path; optional if only one")
 
 
 class PageArgs(Args):
-    limit: int = Field(10, ge=0)
-    offset: int = Field(0, ge=0, lt=2**53)
+    limit: int = Field(10, ge=0, description="rows")
+    offset: int = Field(0, ge=0, lt=2**53, description="from next_offset")
 
     @property
     def page_size(self) -> int:
@@ -168,24 +176,24 @@ class PageArgs(Args):
 
 class NameArgs(Args):
     name: str | None = Field(None, description="exact or glob")
-    name_regex: str | None = Field(None, max_length=limits.PATTERN_CHARS)
+    name_regex: str | None = Field(None, max_length=limits.PATTERN_CHARS, description="RE2")
 
 
 class DeviceArgs(TraceArgs):
-    device: DeviceChoice | None = Field(None, description="number or all")
+    device: DeviceChoice | None = Field(None, description="GPU number or all")
     process: int | None = Field(None, description="pid")
-    rank: int | None = None
+    rank: int | None = Field(None, description="one rank of a job")
 
 
 class WindowArgs(DeviceArgs):
-    start: Time | None = Field(None, description="1.5s, 200us or ns")
-    end: Time | None = None
+    start: Time | None = start_field()
+    end: Time | None = end_field()
 
 
 class ScopeArgs(NameArgs, WindowArgs):
-    stream: int | None = Field(None, gt=-(2**63), lt=2**63)
+    stream: int | None = Field(None, gt=-(2**63), lt=2**63, description="CUDA stream id")
     within: str | None = Field(None, description="range row id or name: work launched under it")
-    all_threads: bool = Field(False, description="within: other threads too")
+    all_threads: bool = Field(False, description="`within` also takes other threads' launches")
 
 
 class QueryArgs(PageArgs, ScopeArgs):

@@ -49,7 +49,7 @@ def to_json(result: Result) -> Json:
 def estimate_tokens(value: object) -> int:
     """A little above GPT-2's count for our answers, whether prose, numbers or mangled names."""
     text = dumps(value)
-    return len(_PIECE.findall(text)) + 2 * (len(text.encode()) - len(text))
+    return len(_PIECE.findall(text)) * 11 // 10 + 2 * (len(text.encode()) - len(text))
 
 
 def _slots(value: Any) -> Iterator[tuple[Any, Any]]:

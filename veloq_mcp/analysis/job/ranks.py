@@ -2,7 +2,15 @@
 
 import numpy as np
 
-from veloq_mcp.analysis.core.arguments import PageArgs, Time, TraceArgs, WindowArgs, sort_field
+from veloq_mcp.analysis.core.arguments import (
+    PageArgs,
+    Time,
+    TraceArgs,
+    WindowArgs,
+    end_field,
+    sort_field,
+    start_field,
+)
 from veloq_mcp.analysis.core.context import Context
 from veloq_mcp.analysis.core.results import Model, Page, sort_rows
 from veloq_mcp.analysis.core.verb import verb
@@ -15,8 +23,8 @@ _SIGMAS = 5
 
 
 class JobArgs(PageArgs, TraceArgs):
-    start: Time | None = None
-    end: Time | None = None
+    start: Time | None = start_field()
+    end: Time | None = end_field()
 
     @property
     def window(self) -> WindowArgs:

@@ -19,8 +19,8 @@ _SOURCE_CHARS = 160
 
 
 class CodeArgs(PageArgs, LaunchArgs):
-    file: str | None = Field(None, description="glob")
-    line: int | None = None
+    file: str | None = Field(None, description="source file name or glob")
+    line: int | None = Field(None, description="one source line")
 
 
 class Place(Model):

@@ -6,15 +6,19 @@ from veloq_mcp.analysis.core.arguments import NameArgs, PageArgs, TraceArgs
 from veloq_mcp.analysis.core.context import Context
 from veloq_mcp.analysis.core.results import Model, Page
 from veloq_mcp.analysis.core.verb import verb
-from veloq_mcp.analysis.ncu.report import find_launch, launches_named, match_counters, number
+from veloq_mcp.analysis.ncu.report import (
+    DURATION,
+    find_launch,
+    launches_named,
+    match_counters,
+    number,
+)
 from veloq_mcp.store.trace import id_list
 from veloq_mcp.text import quote, shorten
 
-_HEADLINES = ["gpu__time_duration.sum", "*__throughput.avg.pct_of_peak_sustained_elapsed"]
-
 
 class NcuMetricsArgs(PageArgs, NameArgs, TraceArgs):
-    counter: list[str] = Field(_HEADLINES, min_length=1, description="metric names or globs")
+    counter: list[str] = Field([DURATION], min_length=1, description="metric names or globs")
     row_id: str | None = Field(None, description="one launch; default all")
 
 

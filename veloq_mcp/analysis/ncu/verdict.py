@@ -9,6 +9,7 @@ from veloq_mcp.analysis.ncu.launches import Launch, describe_launch
 from veloq_mcp.analysis.ncu.report import LaunchArgs, find_launch, metrics_of
 from veloq_mcp.analysis.ncu.stalls import Stall, stall_reasons
 from veloq_mcp.store.trace import Trace
+from veloq_mcp.text import shorten
 
 # Below this share of peak on both sides, NVIDIA's own rule calls a kernel latency-bound.
 _SATURATED_PCT = 60
@@ -68,7 +69,7 @@ def ncu_inspect(ctx: Context, args: LaunchArgs) -> NcuInspectResult:
     whole = {name: round(value) for name, value in metrics.items()}
     result = NcuInspectResult(
         **row.model_dump(),
-        demangled=launch["demangled"] if launch["demangled"] != row.name else None,
+        demangled=shorten(launch["demangled"]) if launch["demangled"] != row.name else None,
         verdict=verdict,
         bound=bound,
         findings=findings[:_FINDINGS_SHOWN],

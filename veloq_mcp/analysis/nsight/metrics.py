@@ -28,7 +28,7 @@ Series = dict[str, Columns]
 class MetricsArgs(PageArgs, WindowArgs):
     counter: list[str] = Field([], description="names or globs")
     group_by: Literal["counter", "time", "kernel", "range"] | None = None
-    interval: Time | None = None
+    interval: Time | None = Field(None, description="bucket width, by time")
 
 
 class MetricRow(Model):

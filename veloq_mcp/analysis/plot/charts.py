@@ -21,7 +21,7 @@ _VISIBLE_SHARE = 0.002
 def draw_breakdown(scope: Scope, ledgers: list[Ledger]) -> tuple[Figure, str]:
     if not ledgers:
         raise VeloqError("not_found", "No GPU work lies in this window.")
-    figure, axes = new_figure(f"{scope.trace.name}: where the time goes", 1.7 + 0.45 * len(ledgers))
+    figure, axes = new_figure(scope.trace.name, "where the time goes", 1.7 + 0.45 * len(ledgers))
     longest = max(ledger.span_ns for ledger in ledgers)
     unit, scale = time_unit(longest)
     legend = {}
@@ -54,8 +54,8 @@ def draw_steps(scope: Scope) -> tuple[Figure, str]:
     shown = np.array([members[total[members].argmax()] for members in bins])
     edges = np.array([*(members[0] for members in bins), len(total)]) - 0.5
     unit, scale = time_unit(total.max())
-    title = f"{scope.trace.name}: {len(total):,} steps ({steps.name or steps.method})"
-    figure, axes = new_figure(title, 3.6)
+    title = f"{len(total):,} steps ({steps.name or steps.method})"
+    figure, axes = new_figure(scope.trace.name, title, 3.6)
     legend = {"GPU busy": COLOURS["compute"], "GPU idle": COLOURS["idle"]}
     if not length(work):
         legend = {"host time": COLOURS["idle_unknown"]}

@@ -44,7 +44,7 @@ def draw_timeline(scope: Scope) -> tuple[Figure, str]:
         lanes += _device_lanes(device, select(work, rows), edges, len(devices))
     if not lanes:
         raise VeloqError("not_found", "No GPU work or range lies in this window.")
-    figure, axes = new_figure(f"{trace.name}: {duration(last - first)}", 1.5 + 0.3 * len(lanes))
+    figure, axes = new_figure(trace.name, duration(last - first), 1.5 + 0.3 * len(lanes))
     unit, scale = time_unit(last - first)
     axes.imshow(
         np.array([pixels for _, pixels in lanes]),
@@ -142,6 +142,8 @@ def _write_names(
 ) -> None:
     for lane, start, end, name in labelled[:200]:
         room = int((end - start) / pixel_ns / _PIXELS_PER_CHARACTER)
+        if len(name) > room:
+            name = name.rpartition("::")[2]
         axes.text(
             (start + end) / 2 / scale, lane, label(name, room), ha="center", va="center", size=8
         )

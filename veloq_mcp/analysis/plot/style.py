@@ -1,5 +1,7 @@
 """What all pictures share."""
 
+from pathlib import Path
+
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
@@ -34,10 +36,10 @@ def label(text: str, most: int = 60) -> str:
     return printable(text if len(text) <= most else f"{text[: most - 1]}…").replace("$", r"\$")
 
 
-def new_figure(title: str, height_inches: float) -> tuple[Figure, Axes]:
+def new_figure(trace: str, title: str, height_inches: float) -> tuple[Figure, Axes]:
     figure = Figure((WIDTH_INCHES, height_inches), dpi=DPI, layout="constrained")
     axes = figure.subplots()
-    axes.set_title(label(title, 110), loc="left", fontsize=11)
+    axes.set_title(label(f"{Path(trace).name}: {title}", 110), loc="left", fontsize=11)
     axes.spines[["top", "right"]].set_visible(False)
     return figure, axes
 

@@ -20,8 +20,8 @@ _LANES = {"trace": [], "device": ["device"], "stream": ["device", "pid", "stream
 
 
 class GapsArgs(QueryArgs):
-    scope: Literal["device", "stream", "trace"] = "device"
-    min_duration: Time = Field(1_000_000, description="default 1ms")
+    scope: Literal["device", "stream", "trace"] = Field("device", description="what must be idle")
+    min_duration: Time = Field(1_000_000, description="such as 100us")
     sort: str | None = sort_field(*_SORTS)
 
 

@@ -16,7 +16,7 @@ _TYPES: tuple[EventType, ...] = ("kernel", "graph", "memcpy", "nvtx", "runtime",
 
 class SearchArgs(QueryArgs):
     type: EventType | None = Field(None, description="default: first with a match")
-    min_duration: Time | None = None
+    min_duration: Time | None = Field(None, description="such as 100us")
     with_nvtx: bool = Field(False, description="add the range path")
     sort: str | None = sort_field(*_SORTS)
 

@@ -25,7 +25,7 @@ _SORTS = {
 
 
 class SlicesArgs(QueryArgs):
-    aggregate: bool = False
+    aggregate: bool = Field(False, description="a row for each group, not each range")
     group_by: Literal["name", "path", "family"] | None = Field(
         None, description="family merges `step 1`, `step 2`"
     )

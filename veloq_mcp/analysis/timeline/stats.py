@@ -44,8 +44,8 @@ _TOPICS: dict[str, tuple[Topic, ...]] = {
 
 
 class StatsArgs(QueryArgs):
-    type: EventType = "kernel"
-    group_by: list[Group] = Field(["name"], min_length=1)
+    type: EventType = Field("kernel", description="runtime is API calls; nvtx is any range")
+    group_by: list[Group] = Field(["name"], min_length=1, description="one or several")
     collapse_versioned: bool = Field(False, description="merge _vNNN API names")
     sort: str | None = sort_field("total", "count", "avg", "max", "gbps")
 

@@ -109,11 +109,14 @@ def _gather(parts: list[Columns], needed: dict[str, str], what: str, manifest: M
         events[name] = events[name] if name in events else absent(count, dtype).copy()
     start, end = events["start_ns"], events["end_ns"]
     sound = (end >= start) & (start > MISSING_TIME) & (end - start < _LONGEST_NS)
+    if "device" in events:
+        sound &= (events["device"] >= 0) | (events["kind"] == Op.sync)
+        sound &= events["device"] < 10**9
     if not sound.all():
         manifest.warn(
             "lost",
-            f"{count - sound.sum():,} {what} were left out: their times are missing, or they end "
-            "before they start.",
+            f"{count - sound.sum():,} {what} were left out: a time or device is missing, or they "
+            "end before they start.",
         )
         reorder(events, sound)
     return events

@@ -1,0 +1,25 @@
+"""python -m benchmarks WORK_FOLDER [NAME ...]: print the tables of docs/benchmarks.md."""
+
+import argparse
+from pathlib import Path
+
+from benchmarks import jobs, nsight, peers, tokens
+
+BENCHMARKS = {
+    "questions": nsight.six_questions,
+    "scale": nsight.scale,
+    "listing": nsight.listing,
+    "nsys-ai": peers.nsys_ai,
+    "kineto": peers.kineto,
+    "triton": peers.triton,
+    "ranks": jobs.ranks,
+    "tokens": tokens.tokens,
+}
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("work", type=Path, help="holds the generated inputs, about 3 GB")
+parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(BENCHMARKS))
+options = parser.parse_args()
+options.work.mkdir(parents=True, exist_ok=True)
+for benchmark in [BENCHMARKS[name] for name in options.names or BENCHMARKS]:
+    benchmark(options.work.absolute())

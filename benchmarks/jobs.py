@@ -1,0 +1,26 @@
+"""How the triage of a job grows with its ranks."""
+
+import json
+from pathlib import Path
+
+from benchmarks.harness import VELOQ, empty_cache, ms, run, table
+from examples.workload import write_nsys
+from tests.programs import job
+
+
+def ranks(work: Path) -> None:
+    rows = []
+    for count in (64, 128, 256, 512):
+        (folder := work / f"job{count}").mkdir(exist_ok=True)
+        for rank, workload in enumerate(job(count, straggler=count // 3, steps=40)):
+            write_nsys(workload, folder / f"rank{rank}.sqlite")
+        with empty_cache():
+            (cold, answer), (warm, _) = (run([*VELOQ, "triage", folder]) for _ in range(2))
+        assert json.loads(answer)["findings"][0]["rank"] == count // 3
+        times = (
+            text
+            for usage in (cold, warm)
+            for text in (f"{usage.seconds:.1f} s", ms(usage.seconds / count))
+        )
+        rows.append((count, *times))
+    table("Triage of a job with one straggler", ("ranks", "cold", "a rank", "warm", "a rank"), rows)

@@ -1,0 +1,77 @@
+"""Beside other tools: HolisticTraceAnalysis, tritonparse and nsys-ai."""
+
+import json
+import os
+import re
+import shutil
+import tempfile
+from pathlib import Path
+
+from benchmarks import inputs
+from benchmarks.harness import VELOQ, Usage, empty_cache, ms, run, table
+
+_HTA = """
+import sys
+from hta.trace_analysis import TraceAnalysis
+found = TraceAnalysis(trace_dir=sys.argv[1], include_last_profiler_step=True)
+print(found.get_temporal_breakdown(visualize=False).to_json(orient="records"))
+"""
+_TRITONPARSE = (
+    "import sys; from tritonparse.info.cli import info_command; info_command(sys.argv[1])"
+)
+
+
+def peer_python() -> Path:
+    if not (python := os.environ.get("VELOQ_TEST_PEERS")):
+        raise SystemExit("Set VELOQ_TEST_PEERS to a Python that has the peers installed.")
+    return Path(python)
+
+
+def _report(title: str, peer: str, theirs: Usage, ours: Usage) -> None:
+    ratio = f"{theirs.seconds / ours.seconds:.1f}×"
+    table(title, (peer, "veloq-mcp, import included", "ratio"), [(theirs, ours, ratio)])
+
+
+def kineto(work: Path) -> None:
+    trace = inputs.kineto(work)
+    theirs, printed = run([peer_python(), "-c", _HTA, trace.parent])
+    with empty_cache():
+        ours, answer = run([*VELOQ, "triage", trace])
+    span_ns = json.loads(answer)["breakdown"][0]["span_ns"]
+    assert (
+        abs(span_ns / 1000 / json.loads(printed.splitlines()[-1])[0]["kernel_time(us)"] - 1) < 1e-6
+    )
+    _report(
+        f"Breakdown of a {trace.stat().st_size / 1e6:.0f} MB PyTorch trace", "HTA", theirs, ours
+    )
+
+
+def triton(work: Path) -> None:
+    log = inputs.triton(work)
+    theirs, printed = run([peer_python(), "-c", _TRITONPARSE, log])
+    with empty_cache():
+        ours, answer = run([*VELOQ, "triton-kernels", log])
+    counts = [row["launches"] for row in json.loads(answer)["rows"]]
+    assert counts == [int(n) for n in re.findall(r"(\d+) launches", printed)]
+    _report(f"Kernels of a Triton log of {sum(counts):,} launches", "tritonparse", theirs, ours)
+
+
+def nsys_ai(work: Path) -> None:
+    """One command for each question on both sides, since nsys-ai has no server."""
+    if not (peer := os.environ.get("VELOQ_NSYS_AI")):
+        print("\nnsys-ai is skipped: VELOQ_NSYS_AI does not name it.")
+        return
+    questions = {
+        "top kernels": ("top_kernels", ["stats"]),
+        "kernels by range": ("nvtx_layer_breakdown", ["stats", "--group-by", "nvtx-path"]),
+        "idle gaps": ("gpu_idle_gaps", ["gaps"]),
+    }
+    capture = inputs.training(work, 1)
+    with empty_cache(), tempfile.TemporaryDirectory() as folder:
+        own_copy = shutil.copy(capture, folder)
+        rows = [("import", run([peer, "warm", own_copy])[0], run([*VELOQ, "prep", capture])[0])]
+        for name, (skill, words) in questions.items():
+            theirs = run([peer, "skill", "run", skill, own_copy, "--format", "json"])[0]
+            ours = run([*VELOQ, *words, capture, "--device", "all"])[0]
+            rows.append((name, ms(theirs.seconds), ms(ours.seconds)))
+    table("Command lines, 1M events", ("", "nsys-ai", "veloq-mcp"), rows)

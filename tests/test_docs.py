@@ -1,0 +1,75 @@
+"""The manual's commands, code and links work."""
+
+import json
+import re
+import shlex
+import subprocess
+import sys
+
+import pytest
+
+from examples.workload import training, write_nsys
+from tests.programs import job
+from tests.support import ROOT, VELOQ, output_of, real
+from tests.writers import write_triton
+from veloq_mcp import Session
+from veloq_mcp.server.gating import choose_tools
+from veloq_mcp.store.shape import HOW_TO_CAPTURE
+
+PAGES = [ROOT / "README.md", ROOT / "examples/README.md", *sorted((ROOT / "docs").glob("*.md"))]
+MANUAL = "\n".join(page.read_text("utf-8") for page in PAGES)
+
+
+def blocks(language, text=MANUAL):
+    return re.findall(rf"^```{language}\n(.*?)^```", text, re.S | re.M)
+
+
+COMMANDS = [line for block in blocks("sh") for line in block.splitlines() if line.startswith("veloq-mcp")]
+
+
+@pytest.fixture
+def folder(tmp_path, own_cache):
+    """The files that the manual names."""
+    write_nsys(training(6), tmp_path / "run.sqlite")
+    write_nsys(training(0), tmp_path / "after.sqlite")
+    write_triton(tmp_path / "log.ndjson")
+    (tmp_path / "mine.toml").write_text(blocks("toml")[0])
+    (tmp_path / "job").mkdir()
+    for rank, workload in enumerate(job(2, straggler=1)):
+        write_nsys(workload, tmp_path / f"job/rank{rank}.sqlite")
+    return tmp_path
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_commands(folder, command):
+    words = [*VELOQ, *shlex.split(command)[1:]]
+    done = subprocess.run(words, cwd=folder, input="", capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_python_and_the_unattended_example(folder):
+    (code,) = blocks("python")
+    assert "step" in subprocess.check_output([sys.executable, "-c", code], cwd=folder, text=True)
+    assert "mostly idle_host" in output_of(sys.executable, ROOT / "examples/check_fix.py")
+
+
+def test_client_set_up_parses_and_fits_cursors_cap():
+    _, cursor, _ = map(json.loads, blocks("json", PAGES[1].read_text("utf-8")))
+    patterns = cursor["mcpServers"]["veloq"]["args"][-1].split(",")
+    assert len(choose_tools(Session().environment.verbs, patterns)) <= 40
+
+
+def test_the_readmes_exchange_is_real():
+    trace = real("nsys/dataloader_before.qdrep")
+    shown = json.loads(blocks("json", PAGES[0].read_text("utf-8"))[0])
+    assert Session(trace).call("triage").items() >= shown.items()
+
+
+def test_links_resolve_and_every_shape_and_setting_is_explained():
+    for page in PAGES:
+        for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text("utf-8")):
+            assert (page.parent / target).exists(), (page.name, target)
+    capturing = (ROOT / "docs/capturing.md").read_text("utf-8")
+    assert [shape for shape in HOW_TO_CAPTURE if f"`{shape}`" not in capturing] == []
+    source = "".join(file.read_text("utf-8") for file in (ROOT / "veloq_mcp").rglob("*.py"))
+    assert {name for name in re.findall(r"VELOQ_[A-Z_]+", source) if name not in MANUAL} == set()

@@ -35,7 +35,9 @@ def main() -> int:
         return anyio.run(check, before, after, dict(os.environ))
     print("No captures given: using GENERATED ones. Their numbers are made up, not measured.")
     with tempfile.TemporaryDirectory() as folder:
-        before, after = (str(write_nsys(training(ms), Path(folder, f"{ms}.sqlite"))) for ms in (6, 0))
+        before, after = (
+            str(write_nsys(training(ms), Path(folder, f"{ms}.sqlite"))) for ms in (6, 0)
+        )
         return anyio.run(check, before, after, {**os.environ, "VELOQ_CACHE_DIR": folder})
 
 

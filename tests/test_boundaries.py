@@ -61,7 +61,8 @@ def test_listing_a_huge_folder_is_bounded(inside, tmp_path, monkeypatch):
 def test_sql_answers(inside):
     tables = {row["table"]: row["columns"] for row in inside("sql")["rows"]}
     assert "kernel|memcpy" in tables["gpu_ops"]
-    query = "SELECT name, sum(duration_ns) ns FROM gpu_ops WHERE kind = 'kernel' GROUP BY 1 ORDER BY 2 DESC;"
+    query = """SELECT name, sum(duration_ns) ns FROM gpu_ops WHERE kind = 'kernel'
+               GROUP BY 1 ORDER BY 2 DESC;"""
     answer = inside("sql", query=query, limit=1)
     assert (answer["rows"], answer["total"]) == ([{"name": "gemm", "ns": 86_400_000}], 3)
     row_id = inside("sql", query="SELECT row_id FROM ranges WHERE name = 'step 4'")["rows"][0][

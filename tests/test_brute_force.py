@@ -7,6 +7,7 @@ processes use the same thread, stream and correlation ids.
 import random
 import shlex
 from collections import Counter
+from itertools import pairwise
 
 import pytest
 
@@ -82,7 +83,7 @@ def spent(ops, kind=None) -> int:
 def holes(ops) -> list[tuple[int, int]]:
     """An operation of no length still splits a gap."""
     busy, marks = instants(ops), sorted({time for op in ops for time in (op.start, op.end)})
-    return [(a, b - a) for a, b in zip(marks, marks[1:], strict=False) if a not in busy]
+    return [(a, b - a) for a, b in pairwise(marks) if a not in busy]
 
 
 @pytest.fixture(scope="module", params=range(12))

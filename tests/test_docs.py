@@ -24,7 +24,9 @@ def blocks(language, text=MANUAL):
     return re.findall(rf"^```{language}\n(.*?)^```", text, re.S | re.M)
 
 
-COMMANDS = [line for block in blocks("sh") for line in block.splitlines() if line.startswith("veloq-mcp")]
+COMMANDS = [
+    line for block in blocks("sh") for line in block.splitlines() if line.startswith("veloq-mcp")
+]
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ import pytest
 
 from examples.workload import MS, write_nsys
 from tests.programs import ALL_REDUCE, job
-from tests.support import all_rows, notes, posix_only, real, refusal
+from tests.support import all_rows, notes, posix_only, real, refusal, writable_copy
 from tests.writers import write_kineto
 from veloq_mcp import Session
 from veloq_mcp.analysis.core.output import estimate_tokens
@@ -101,6 +101,14 @@ def test_diff_of_two_jobs(call, tmp_path):
         "attention",
     )
     assert call("diff", before=before, after=before)["verdict"] == "no_change"
+    waiting = call("diff", before=before, after=after, rank=2)
+    assert (waiting["rank"], waiting["parts"][0]["name"]) == (2, "exposed_communication")
+
+
+def test_two_runs_in_a_folder_are_not_one_job(call, tmp_path):
+    for name in ("mfu_2gpu_before.sqlite", "mfu_2gpu_after.sqlite"):
+        writable_copy(real(f"nsys/{name}"), tmp_path)
+    assert call("triage", trace=tmp_path)["total"] == 2
 
 
 def check_pairs(rows, first, second):

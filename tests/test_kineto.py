@@ -130,6 +130,8 @@ FORMS = {
     "UTF-16 with CRLF": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
     "bare list": lambda text: text[text.index("[\n") : text.rindex("]") + 1].encode(),
     "trailing comma": lambda text: text.replace("\n],", ",\n],").encode(),
+    "floats for integers": lambda text: text.replace("[1024, 1, 1]", "[1024.0, 1.0, 1.0]").encode(),
+    "no name": lambda text: text.replace("load batch", "").encode(),
     "quoted times": lambda text: re.sub(r'("ts": )([\d.]+)', r'\1"\2"', text).encode(),
     "objects inside arguments": lambda text: text.replace(
         '"args": {"c', '"args": {"x": [{"name": 1}, {"name": 2}], "c'

@@ -54,15 +54,11 @@ def test_metrics_equal_ncus(name):
     compared = 0
     for index, launch in enumerate(launches):
         for counter, text in zip(header, launch, strict=True):
-            if isinstance(value := ours.get((f"launch:{index}", counter)), int | float):
-                if (
-                    text.replace(",", "").replace(".", "").isdigit()
-                    and "function_pcs" not in counter
-                ):
-                    assert value == pytest.approx(
-                        float(text.replace(",", "")), abs=0.0051, rel=1e-12
-                    ), counter
-                    compared += 1
+            value, digits = ours.get((f"launch:{index}", counter)), text.replace(",", "")
+            is_number = isinstance(value, int | float) and digits.replace(".", "").isdigit()
+            if is_number and "function_pcs" not in counter:
+                assert value == pytest.approx(float(digits), abs=0.0051, rel=1e-12), counter
+                compared += 1
     assert compared > 150 * len(launches)
 
 

@@ -56,8 +56,10 @@ def test_a_call_recorded_twice_launches_once(call, capture):
     trace = edited(
         capture(training(1, steps=1)),
         """INSERT INTO StringIds VALUES (900, 'cudaLaunchKernel');
-        INSERT INTO CUPTI_ACTIVITY_KIND_RUNTIME SELECT start - 1, end, 67, globalTid, correlationId, 900
-        FROM CUPTI_ACTIVITY_KIND_RUNTIME JOIN StringIds ON id = nameId WHERE value LIKE '%Launch%'""",
+        INSERT INTO CUPTI_ACTIVITY_KIND_RUNTIME
+        SELECT start - 1, end, 67, globalTid, correlationId, 900
+        FROM CUPTI_ACTIVITY_KIND_RUNTIME JOIN StringIds ON id = nameId
+        WHERE value LIKE '%Launch%'""",
     )
     assert call("stats", trace=trace, within="forward")["total_ns"] == 3 * MS
     collapsed = call("stats", trace=trace, type="runtime", collapse_versioned=True, sort="count")
@@ -70,7 +72,8 @@ def test_ranks_that_all_call_their_gpu_zero_stay_apart(call, capture):
     for pid, ns in ((11, MS), (12, 2 * MS)):
         Thread(workload, pid=pid).kernel("k", ns)
     assert "does not say" in notes(call("summary", trace=capture(workload)))
-    mapping = "CREATE TABLE TARGET_INFO_CUDA_DEVICE AS SELECT 11 pid, 0 cudaId, 2 gpuId UNION SELECT 12, 0, 5"
+    mapping = """CREATE TABLE TARGET_INFO_CUDA_DEVICE AS
+                 SELECT 11 pid, 0 cudaId, 2 gpuId UNION SELECT 12, 0, 5"""
     rows = call("summary", trace=edited(capture(workload), mapping))["rows"]
     assert [(row["device"], row["busy_ns"]) for row in rows] == [(2, MS), (5, 2 * MS)]
 
@@ -91,7 +94,8 @@ def test_a_column_that_starts_with_nulls_and_text_that_is_not_utf8(call, capture
         """DELETE FROM NVTX_EVENTS;
         WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < 20000)
         INSERT INTO NVTX_EVENTS SELECT i, i + 1, 59, NULL, 1, 5, NULL, 0 FROM n;
-        INSERT INTO NVTX_EVENTS VALUES (0, 30000, 59, CAST(x'636166e9' AS TEXT), NULL, 5, NULL, 0)""",
+        INSERT INTO NVTX_EVENTS
+        VALUES (0, 30000, 59, CAST(x'636166e9' AS TEXT), NULL, 5, NULL, 0)""",
     )
     rows = call("stats", trace=trace, type="nvtx")["rows"]
     assert [(row["name"], row["count"]) for row in rows] == [("caf\ufffd", 1), ("gemm", 20000)]
@@ -181,6 +185,14 @@ def test_events_that_end_before_they_start_are_reported(call, capture):
     assert "2 GPU operations were left out" in notes(
         call("stats", trace=edited(capture(training(1)), script))
     )
+
+
+def test_an_abbreviated_name_is_spelled_out_for_ncu(call):
+    trace = real("nsys/openmp_target_nvtx_steps.nsys-rep")
+    kernel = call("inspect", trace=trace, row_ids="kernel:5")["rows"][0]
+    assert kernel["name"].endswith("...")
+    command = call("ncu_command", trace=trace, row_id="kernel:5")["command"]
+    assert f"--kernel-name {kernel['demangled']} --launch-skip 5 " in command
 
 
 def test_work_on_no_device_is_reported(call, capture):

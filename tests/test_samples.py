@@ -26,7 +26,8 @@ def test_gpu_metrics_overall_and_per_kernel(call, tmp_path):
                 USING (typeId, metricId) WHERE metricName = 'SM Active'"""
     (row,) = call("metrics", trace=trace, counter="sm active")["rows"]
     assert [(row["samples"], row["avg"])] == query(trace, active)
-    during = " AND EXISTS (SELECT 1 FROM CUPTI_ACTIVITY_KIND_KERNEL WHERE start <= timestamp AND timestamp < end)"
+    during = """ AND EXISTS (SELECT 1 FROM CUPTI_ACTIVITY_KIND_KERNEL
+                WHERE start <= timestamp AND timestamp < end)"""
     (row,) = call("metrics", trace=trace, group_by="kernel")["rows"]
     assert [(row["samples"], row["averages"]["SM Active"])] == query(trace, active + during)
     for args in ({"interval": "1s"}, {"group_by": "range"}):
@@ -53,8 +54,9 @@ def test_cpu_samples_overall_and_in_a_gap(call):
 
 def test_peak_memory_from_nsight(call):
     trace = real("nsys/windows_streams_2022.sqlite")
-    peak = """SELECT max(held) FROM (SELECT sum(bytes * (1 - 2 * memoryOperationType)) OVER (ORDER BY start)
-              AS held FROM CUDA_GPU_MEMORY_USAGE_EVENTS WHERE memKind > 1)"""
+    peak = """SELECT max(held) FROM (SELECT sum(bytes * (1 - 2 * memoryOperationType))
+              OVER (ORDER BY start) AS held
+              FROM CUDA_GPU_MEMORY_USAGE_EVENTS WHERE memKind > 1)"""
     assert [(call("memory", trace=trace)["rows"][0]["peak_bytes"],)] == query(trace, peak)
 
 
@@ -71,7 +73,8 @@ def test_peak_memory_from_pytorch(call, tmp_path):
 def test_migrations(call, tmp_path):
     trace = exported("nsys/unified_memory_a40.nsys-rep", tmp_path)
     answer = call("unified_memory", trace=trace)
-    expected = "SELECT count(*), sum(bytes) FROM CUPTI_ACTIVITY_KIND_MEMCPY GROUP BY copyKind, migrationCause"
+    expected = """SELECT count(*), sum(bytes) FROM CUPTI_ACTIVITY_KIND_MEMCPY
+                  GROUP BY copyKind, migrationCause"""
     assert sorted((row["count"], row["bytes"]) for row in answer["rows"]) == sorted(
         query(trace, expected)
     )
@@ -81,8 +84,10 @@ def test_migrations(call, tmp_path):
 def test_page_faults(call, capture):
     main = Thread(Workload())
     main.kernel("k", MS)
-    script = """CREATE TABLE CUDA_UM_GPU_PAGE_FAULT_EVENTS (start, end, globalPid, deviceId, numberOfPageFaults);
-        INSERT INTO CUDA_UM_GPU_PAGE_FAULT_EVENTS VALUES (1, 2, 100 << 24, 0, 5), (3, 4, 100 << 24, 0, 7);
+    script = """CREATE TABLE CUDA_UM_GPU_PAGE_FAULT_EVENTS
+            (start, end, globalPid, deviceId, numberOfPageFaults);
+        INSERT INTO CUDA_UM_GPU_PAGE_FAULT_EVENTS
+            VALUES (1, 2, 100 << 24, 0, 5), (3, 4, 100 << 24, 0, 7);
         CREATE TABLE CUDA_UM_CPU_PAGE_FAULT_EVENTS AS SELECT 9 AS start, 100 << 24 AS globalPid"""
     answer = call("unified_memory", trace=edited(capture(main.workload), script))
     assert (answer["gpu_faults"], answer["cpu_faults"]) == (12, 1)

@@ -103,6 +103,7 @@ HEADER = "name,src_file,src_line,ns_since_start,exec_time_ns,thread,value\n"
     "text",
     [
         HEADER + "f(int, int),a.c,1,10,5,1,x,y\n",
+        HEADER.replace("\n", "\r") + "f(int, int),a.c,1,10,5,1,\rTotal,,1,10,5,1,\r",
         HEADER + '"f(int, int)",a.c,1,10,5,1,\n\n',
         "\ufeff" + HEADER.replace(",", ";") + "f(int, int);a.c;1;10;5;1;\r\n",
     ],

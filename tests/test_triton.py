@@ -102,6 +102,13 @@ def test_what_differs(call, log):
     assert "hunter2" not in str(call("sql", trace=log, query="FROM triton_compilations"))
 
 
+def test_an_infinite_argument_and_an_unknown_event(call, log):
+    text = log.read_text().replace('{"value": 2048}', '{"value": -Infinity}')
+    log.write_text(text + '{"event_type": "novel"}\n')
+    info = call("info", trace=log)
+    assert info["counts"]["launches"] == 3 and "1 'novel'" in info["warnings"][0]
+
+
 def test_names_are_exact_and_a_miss_suggests(call, log):
     error = refusal(call, "triton_launches", trace=log, kernel="Scale")
     assert error.code == "not_found" and "'scale'" in error.message

@@ -65,7 +65,7 @@ def _identify(path: Path) -> tuple[Format | None, str]:
     # A log's tail starts mid-line, and one saved with sorted keys puts event_type late.
     if _TRITON.match(text) or re.search(rb'^\{"event_type"\s*:\s*"(compil|launch)', text, re.M):
         return "triton", ""
-    if _TRACY_CSV.search(text, 0, 2000):
+    if _TRACY_CSV.search(b"\n".join(text[:2000].splitlines())):
         return "tracy_csv", ""
     if stream.damage:
         return None, f"It is damaged or truncated: {stream.damage}."

@@ -22,6 +22,9 @@ from veloq_mcp.text import some
 _EMPTY = msgspec.Raw(b"{}")
 _OPTIONS = ("num_warps", "num_stages", "num_ctas", "shared", "maxnreg", "arch")
 _ADDRESS = re.compile(rb'"data_ptr": ?"0x[0-9a-f]*"')
+_NOT_FINITE = re.compile(rb'(?<!\\)(": ?)(NaN|-?Infinity)(?=[,}])')
+# What tritonparse derives from the launches and compilations.
+_ANALYSES = ("launch_diff", "ir_analysis", "roofline", "autotune")
 _TRIAL_FRAMES = (b'"_bench"', b'"benchmark_all_configs"')
 
 
@@ -45,6 +48,17 @@ class _Event(msgspec.Struct):
     extracted_args: msgspec.Raw = _EMPTY
     stack: msgspec.Raw = _EMPTY
     payload: msgspec.Raw = _EMPTY
+
+
+_decode_event = msgspec.json.Decoder(_Event).decode
+
+
+def _decode(line: bytes) -> _Event:
+    try:
+        return _decode_event(line)
+    except msgspec.DecodeError:
+        # Python's json module writes a float argument such as -inf bare, which is not JSON.
+        return _decode_event(_NOT_FINITE.sub(rb'\1"\2"', line))
 
 
 def _compact(value: object) -> str:
@@ -102,7 +116,9 @@ class _Log:
             number = self._signatures[signature] = len(self._signatures)
             self.arguments += [(number, name, _describe(value)) for name, value in arguments]
         if (grid := bytes(event.grid)) not in self._grids:
-            self._grids[grid] = _compact(msgspec.json.decode(grid, type=list[int] | None) or [])
+            self._grids[grid] = _compact(
+                msgspec.json.decode(grid, type=list[int] | None, strict=False) or []
+            )
         stack = bytes(event.stack)
         trial = _TRIAL_FRAMES[0] in stack or _TRIAL_FRAMES[1] in stack
         identity = kernel, compiled.hash, line, self.launched[kernel]
@@ -140,16 +156,18 @@ class _Log:
 
 def import_into(capture: Path, folder: Path, progress: Progress) -> Manifest:
     stream, log, unreadable = TextStream(capture, progress), _Log(), []
-    decode = msgspec.json.Decoder(_Event).decode
+    unknown: Counter[str] = Counter()
     for number, line in enumerate(stream.lines(), 1):
         if not line or line.isspace():
             continue
         try:
-            event = decode(line)
+            event = _decode(line)
             if event.event_type == "launch":
                 log.add_launch(event, number)
             elif event.event_type == "compilation":
                 log.add_compilation(event, number)
+            elif not event.event_type.startswith(_ANALYSES):
+                unknown[event.event_type[:40]] += 1
         except RecursionError as error:
             raise too_deep(f"in line {number:,}") from error
         except (ValueError, TypeError, AttributeError, OverflowError, msgspec.DecodeError):
@@ -168,6 +186,9 @@ def import_into(capture: Path, folder: Path, progress: Progress) -> Manifest:
     manifest = Manifest(
         format="triton", shape=["has_triton"], counts={k: len(v) for k, v in counts.items()}
     )
+    if unknown:
+        types = some([f"{count:,} {name!r}" for name, count in unknown.items()], 5)
+        manifest.warn("profiler", f"Events of other types were not imported: {types}.")
     for loss in losses:
         manifest.warn("lost", loss)
     write_records(folder, schema.TRITON_COMPILATIONS, log.compilations)

@@ -36,6 +36,7 @@ class DiffArgs(PageArgs):
     after: str = Field(description="the same, after the change")
     by: Literal["kernel", "range", "api", "part"] = Field("kernel", description="what rows hold")
     device: DeviceChoice | None = Field(None, description="default: the slowest")
+    rank: int | None = Field(None, description="one rank of a job")
     before_row_id: str | None = Field(None, description="ncu: launch:0")
     after_row_id: str | None = Field(None, description="ncu: default the longest")
 
@@ -102,11 +103,12 @@ def _load(ctx: Context, args: DiffArgs, name: str, trace: Trace | None, notes: l
     summarise = partial(profiles, DeviceArgs(**args.given("device")))
     if trace:
         notes += [f"{name}: {warning}" for warning in trace.manifest.warnings()]
-        return {(None, profile.device): profile for profile in summarise(trace, None)}
+        return {(None, profile.device): profile for profile in summarise(trace, args.rank)}
     listing = ctx.workspace.members(name) or ctx.workspace.listing()
     job = members.gather(listing, summarise, ctx.job, ctx.environment.cluster)
     notes += [f"{name}: {note}" for note in job.notes]
-    return {(m.rank, i): profile for m in job.members for i, profile in enumerate(m.summary)}
+    chosen = job.members if args.rank is None else [job.rank(args.rank)]
+    return {(m.rank, i): profile for m in chosen for i, profile in enumerate(m.summary)}
 
 
 def _diff_runs(

@@ -43,7 +43,8 @@ class Context:
         if listing is None:
             return None
         if self.rank is not None:
-            member = members.find_rank(listing, self.rank, self.job, self.environment.cluster)
+            job = members.gather(listing, members.nothing, self.job, self.environment.cluster)
+            member = job.rank(self.rank)
             self._name, self.rank = member.capture.name, member.inner_rank
         elif len(listing.captures) == 1:
             self._name = listing.captures[0].name

@@ -42,6 +42,13 @@ class Members(Generic[Summary]):
     ranks_repeat: bool = False
     notes: list[str] = field(default_factory=list)
 
+    def rank(self, number: int) -> Member[Summary]:
+        for member in self.members:
+            if member.rank == number:
+                return member
+        known = some([member.rank for member in self.members])
+        raise VeloqError("not_found", f"No rank {number}. There are: {known}.")
+
 
 def on_capture(capture: Capture, work: Callable[[Trace], Summary]) -> Summary | VeloqError:
     """Runs on a worker. A failure is an answer too, so that the other captures go on."""
@@ -131,11 +138,3 @@ def _number(members: list[Member[Summary]]) -> Members[Summary]:
 
 def nothing(trace: Trace, rank: int | None) -> None:
     """The summary for those who want only the ranks."""
-
-
-def find_rank(listing: Listing, rank: int, job: Job, cluster: str | None) -> Member[None]:
-    members = gather(listing, nothing, job, cluster).members
-    for member in members:
-        if member.rank == rank:
-            return member
-    raise VeloqError("not_found", f"No rank {rank}. There are: {some([m.rank for m in members])}.")

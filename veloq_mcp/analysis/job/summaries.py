@@ -41,7 +41,9 @@ class JobSummary(Members[RankSummary]):
     @property
     def all_communicate(self) -> bool:
         same_shape = {tuple(sorted(m.summary.collectives)) for m in self.members}
-        return len(same_shape) == 1 and same_shape != {()} and not self.ranks_repeat
+        # A capture that holds several ranks is more likely a whole run, beside another run.
+        one_each = all(member.inner_rank is None for member in self.members)
+        return one_each and len(same_shape) == 1 and same_shape != {()} and not self.ranks_repeat
 
     @cached_property
     def matchings(self) -> list[Matching]:
@@ -49,9 +51,6 @@ class JobSummary(Members[RankSummary]):
             {member.rank: member.summary.collectives for member in self.members},
             {member.rank: member.capture.name for member in self.members},
         )
-
-    def rank(self, number: int) -> Rank:
-        return next(member for member in self.members if member.rank == number)
 
 
 def _summarise(args: WindowArgs, with_causes: bool, trace: Trace, rank: int | None) -> RankSummary:

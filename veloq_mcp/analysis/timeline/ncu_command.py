@@ -10,6 +10,7 @@ from veloq_mcp.analysis.core.results import Result
 from veloq_mcp.analysis.core.row_ids import fetch_event
 from veloq_mcp.analysis.core.verb import verb
 from veloq_mcp.errors import VeloqError
+from veloq_mcp.store.build.vocabulary import function_name
 from veloq_mcp.store.schema import Op
 from veloq_mcp.store.trace import Record, Trace
 
@@ -34,9 +35,14 @@ def ncu_command(ctx: Context, args: NcuCommandArgs) -> NcuCommandResult:
     kind, kernel = fetch_event(trace, args.row_id)
     if kind != "kernel":
         raise VeloqError("bad_argument", f"ncu profiles kernels, and {args.row_id} is not one.")
+    texts = trace.texts([kernel["name_id"], kernel["demangled_id"]])
+    column, name = "name_id", texts[kernel["name_id"]]
+    if name.endswith("..."):
+        # Nsight Systems abbreviates some long names, which ncu's filter would never match.
+        column, name = "demangled_id", function_name(texts[kernel["demangled_id"]])
     # ncu counts the launches that its name filter passes, in the order the process makes them.
     namesakes = (
-        f"{trace['gpu_ops']} WHERE kind = {Op.kernel} AND name_id = {kernel['name_id']} "
+        f"{trace['gpu_ops']} WHERE kind = {Op.kernel} AND {column} = {kernel[column]} "
         f"AND pid = {kernel['pid']}"
     )
     counts = trace.rows(
@@ -53,7 +59,7 @@ def ncu_command(ctx: Context, args: NcuCommandArgs) -> NcuCommandResult:
     command = [
         *("ncu", "--set", "full", "--import-source", "yes", "--target-processes", "all"),
         *("--kernel-name-base", "function"),
-        *("--kernel-name", trace.texts([kernel["name_id"]])[kernel["name_id"]]),
+        *("--kernel-name", name),
         *("--launch-skip", str(skip), "--launch-count", "1"),
         *("--export", f"kernel_{kernel['n']}_%p"),
         *(program.argv if program else [_PLACEHOLDER]),

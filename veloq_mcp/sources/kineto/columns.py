@@ -23,7 +23,7 @@ def mapped(keys: Sequence[Any], convert: Callable[[Any], int], dtype: str = "int
     return np.fromiter(map(table.__getitem__, keys), dtype, len(keys))
 
 
-def _integer(value: object) -> int:
+def integer(value: object) -> int:
     """Old traces write thread ids as text, such as "5555" or "stream 7"."""
     digits = re.fullmatch(r"[A-Za-z ]*(-?[0-9]{1,18})(?:\.0*)?", str(value))
     return int(digits[1]) if digits else NONE
@@ -34,7 +34,7 @@ def integers(items: Iterable[Any], attribute: str) -> Array:
     try:
         return np.array(pa.array(found, pa.int64()).fill_null(NONE))
     except (pa.ArrowException, OverflowError):
-        return mapped(found, _integer, "int64")
+        return mapped(found, integer, "int64")
 
 
 def _exact(text: bytes) -> int:

@@ -11,8 +11,8 @@ import numpy as np
 from veloq_mcp.arrays import NONE, Array, Columns, concatenate, length, look_up, select
 from veloq_mcp.errors import VeloqError
 from veloq_mcp.job import Progress
-from veloq_mcp.sources.kineto.columns import integers, mapped, nanoseconds, values
-from veloq_mcp.sources.kineto.reader import Arguments, Event, TraceReader
+from veloq_mcp.sources.kineto.columns import integer, integers, mapped, nanoseconds, values
+from veloq_mcp.sources.kineto.reader import Arguments, Event, Number, TraceReader
 from veloq_mcp.sources.pytorch import is_backward
 from veloq_mcp.sources.streams import TextStream
 from veloq_mcp.store.build.events import MISSING_TIME, Timeline, factorize, first_match
@@ -96,7 +96,7 @@ class _Collector:
         start, duration = nanoseconds(events, "ts"), nanoseconds(events, "dur")
         part = {"start_ns": start, "end_ns": np.maximum(start + duration, MISSING_TIME)}
         part |= {"pid": integers(events, "pid"), "tid": integers(events, "tid")}
-        names = values(events, "name")
+        names = [event.name or "(unnamed)" for event in events]
         args = [event.args or _NO_ARGUMENTS for event in events]
         if isinstance(kind, Category):
             self.timeline.ranges.append(part | self._range_columns(kind, names, args))
@@ -201,8 +201,11 @@ class _Collector:
         return timeline
 
 
-def _axis(sizes: list[tuple[int, ...] | None], axis: int) -> Array:
-    return mapped(sizes, lambda size: min(abs((*size, 1, 1)[axis]), 2**31 - 1) if size else NONE)
+def _axis(sizes: list[tuple[Number, ...] | None], axis: int) -> Array:
+    return mapped(
+        sizes,
+        lambda size: max(min(integer((*size, 1, 1)[axis]), 2**31 - 1), NONE) if size else NONE,
+    )
 
 
 def _direction(name: str) -> int:
@@ -231,8 +234,8 @@ def _assign_processes(timeline: Timeline) -> None:
 
 def _read_header(header: dict[str, Any], timeline: Timeline) -> None:
     def count(facts: Any, key: str) -> int | None:
-        value = facts.get(key) if isinstance(facts, dict) else None
-        return value if isinstance(value, int) and 0 <= value < 2**53 else None
+        value = integer(facts.get(key) if isinstance(facts, dict) else None)
+        return value if 0 <= value < 2**53 else None
 
     manifest, job = timeline.manifest, header.get("distributedInfo")
     timeline.rank, manifest.world_size = count(job, "rank"), count(job, "world_size")

@@ -24,8 +24,8 @@ class Arguments(msgspec.Struct, gc=False):
     correlation: Number = None
     device: Number = None
     stream: Number = None
-    grid: tuple[int, ...] | None = None
-    block: tuple[int, ...] | None = None
+    grid: tuple[Number, ...] | None = None
+    block: tuple[Number, ...] | None = None
     bytes: Number = None
     registers: Number = field(default=None, name="registers per thread")
     shared_bytes: Number = field(default=None, name="shared memory")

@@ -131,12 +131,7 @@ class Export:
 
         return parts
 
-    def _read(
-        self,
-        query: str,
-        fields: Mapping[str, Field],
-        finish: Callable[[dict[str, Any]], dict[str, Any]],
-    ) -> dict[str, Any]:
+    def _fetch(self, query: str) -> pa.Table:
         with (
             adbc_driver_sqlite.connect(self._uri) as database,
             adbc.AdbcConnection(database) as connection,
@@ -144,10 +139,18 @@ class Export:
         ):
             statement.set_options(**{"adbc.sqlite.query.batch_rows": "16384"})
             statement.set_sql_query(query)
-            try:
-                table = pa.RecordBatchReader.from_stream(statement.execute_query()[0]).read_all()
-            except (OSError, pa.ArrowException, adbc.Error) as error:
-                raise sqlite3.DatabaseError(str(error)) from error
+            return pa.RecordBatchReader.from_stream(statement.execute_query()[0]).read_all()
+
+    def _read(
+        self,
+        query: str,
+        fields: Mapping[str, Field],
+        finish: Callable[[dict[str, Any]], dict[str, Any]],
+    ) -> dict[str, Any]:
+        try:
+            table = self._fetch(query)
+        except (OSError, pa.ArrowException, adbc.Error) as error:
+            raise sqlite3.DatabaseError(str(error)) from error
         if not table.num_rows:
             return {}
         for field, column in zip(fields.values(), table.columns, strict=True):

@@ -29,8 +29,10 @@ def _fields(line: str, separator: str) -> list[str]:
 def _rejoin(fields: list[str], header: list[str], separator: str, line: str) -> dict[str, str]:
     """The exporter quotes nothing, so a name or zone text may hold the separator."""
     first_number = header.index("src_file") + 1
-    numbers = len([name for name in header[first_number:] if name and name != "value"])
-    for extra in range(len(fields) - len(header) + 1 if header[0] == "name" else 0):
+    numbers = len([name for name in header[first_number:] if name != "value"])
+    for extra in range(
+        len(fields) - len(header) + 1 if header[0] == "name" and "" not in header else 0
+    ):
         if all(map(_WHOLE.fullmatch, fields[first_number + extra :][:numbers])):
             name = separator.join(line.split(separator)[: extra + 1]) if extra else fields[0]
             return dict(zip(header, [name, *fields[extra + 1 :]], strict=False))
@@ -40,8 +42,9 @@ def _rejoin(fields: list[str], header: list[str], separator: str, line: str) -> 
 def _rows(stream: TextStream) -> Iterator[tuple[int, dict[str, str]]]:
     header: list[str] = []
     separator = ""
-    for number, raw in enumerate(stream.lines(), 1):
-        line = raw.decode(errors="replace").rstrip("\r")
+    lines = (piece for line in stream.lines() for piece in line.splitlines() or [b""])
+    for number, raw in enumerate(lines, 1):
+        line = raw.decode(errors="replace")
         try:
             if not header and (found := _HEADER.search(line)):
                 separator = found[1] or found[2]
@@ -64,12 +67,14 @@ def import_into(capture: Path, folder: Path, progress: Progress) -> Manifest:
             )
         on_gpu |= _GPU[0] in row
         numbers = [row.get(column, "") for column in (_GPU if on_gpu else _CPU)]
-        if row.get("name") and all(map(_WHOLE.fullmatch, numbers)):
+        if row.get("name") and row.get("src_file") and all(map(_WHOLE.fullmatch, numbers)):
             values = [int(text.partition(".")[0]) for text in numbers]
             zones.append([codes.setdefault(row["name"], len(codes)), *values])
         else:
             skipped.append(number)
-    loss = f"{len(skipped):,} lines lack a name or whole-number times (line {some(skipped, 5)})."
+    loss = (
+        f"{len(skipped):,} lines lack a name, file or whole-number times (line {some(skipped, 5)})."
+    )
     if not zones:
         raise VeloqError("bad_trace", f"It holds no zones. {loss if skipped else ''}")
     if skipped:

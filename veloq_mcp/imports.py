@@ -21,10 +21,13 @@ class _Import:
     def __init__(self, capture: Path, key: Path) -> None:
         self.result: Future[Store] = Future()
         self.state = (0.0, "starting")
+        self.under_way = threading.Event()
+        self.result.add_done_callback(lambda _: self.under_way.set())
         threading.Thread(target=self._run, args=(capture, key), daemon=True).start()
 
     def _report(self, fraction: float, message: str) -> None:
         self.state = (fraction, message)
+        self.under_way.set()
 
     def _run(self, capture: Path, key: Path) -> None:
         outcome: Store | BaseException

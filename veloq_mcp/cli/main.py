@@ -79,6 +79,8 @@ def run(words: list[str]) -> int:
 
 
 def main() -> NoReturn:
+    # Nothing here multiplies matrices, and BLAS threads spin for a while as NumPy loads.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     status = run(sys.argv[1:])
     imports = sys.modules.get("veloq_mcp.imports")
     if imports and imports.any_running():

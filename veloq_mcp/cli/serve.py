@@ -35,7 +35,8 @@ def run_serve(words: Sequence[str]) -> None:
     # These take a second to load, which an import started by the gate can use. They make
     # nothing but long-lived objects, so collecting meanwhile would be wasted.
     gc.disable()
-    import numpy.ma  # noqa: F401  (DuckDB would load it during the first query)
+
+    import numpy.ma  # noqa: F401  (NumPy would load it in the middle of the first answer)
 
     from veloq_mcp.server.app import build_server, serve_stdio
     from veloq_mcp.session import Session

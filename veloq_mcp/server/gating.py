@@ -17,6 +17,7 @@ from veloq_mcp.workspace import Workspace
 _MOST_FILES = 32
 _MOST_UNPACKED_BYTES = 400 * 2**20
 _USUAL_COMPRESSION = 10
+_HEAD_START_SECONDS = 0.5
 
 
 def _unpacked_size(path: Path) -> int:
@@ -34,9 +35,10 @@ class Gate:
             self._exact = len(self._files) <= _MOST_FILES and (
                 sum(map(_unpacked_size, self._files)) <= _MOST_UNPACKED_BYTES
             )
-            for path in self._files if self._exact else []:
-                if not cache.find(path):
-                    imports.start(path)
+            started = [imports.start(p) for p in self._files if self._exact and not cache.find(p)]
+            # Loading modules cannot overlap, but reading can: let the importer load first.
+            if started:
+                started[0].under_way.wait(_HEAD_START_SECONDS)
 
     def _shape(self, path: Path) -> set[str]:
         """An unknown shape hides nothing."""

@@ -6,6 +6,7 @@ import numpy as np
 
 from veloq_mcp.arrays import NONE, Array, Columns, expand, groups, length, prefix_sums, select
 from veloq_mcp.store.schema import Closure, Op
+from veloq_mcp.workers import in_threads
 
 _RANGES_AT_ONCE = 2**17
 _SUMMED = {"kernel_ns": Op.kernel, "memcpy_ns": Op.memcpy, "graph_ns": Op.graph}
@@ -23,7 +24,8 @@ def attribute(ranges: Mapping[str, Array], ops: Mapping[str, Array]) -> Columns:
     by_thread = dict(groups(work["thread"]))
     process_kernels = {pid: _kernel_sums(work, rows) for pid, rows in groups(work["pid"])}
 
-    for thread, all_rows in groups(ranges["thread"]):
+    def fill(group: tuple[int, Array]) -> None:
+        thread, all_rows = group
         process = process_kernels.get(int(ranges["pid"][all_rows[0]]))
         own = by_thread.get(thread, launched[:0])
         own_kernels, launches = _kernel_sums(work, own), select(work, own)
@@ -37,6 +39,8 @@ def attribute(ranges: Mapping[str, Array], ops: Mapping[str, Array]) -> Columns:
                 *np.searchsorted(launches["launch_start_ns"], [start.min(), end.max() + 1])
             )
             _add_owned(totals, rows[owning], start[owning], end[owning], select(launches, near))
+
+    in_threads(fill, list(groups(ranges["thread"])))
     return totals
 
 

@@ -164,6 +164,7 @@ GPU_OPS = Table(
         _link("replay_id", "replays.id"),
         Column("graph_node", "int64", optional=True),
         Column("idle_before_ns", "int64", "how long its whole device had been idle"),
+        _link("previous_id", "gpu_ops.id of the work that ended last before that idle time"),
         Column("communication", "int8", "1 for NCCL and RCCL kernels"),
         Column("bytes", "int64", optional=True),
         _choice("direction", Direction),

@@ -42,6 +42,8 @@ def engine() -> "DuckDBPyConnection":
             connection.execute("SET GLOBAL parquet_metadata_cache = true")
             # The operating system already caches these files.
             connection.execute("SET GLOBAL enable_external_file_cache = false")
+            # The first query and the first fetch each set things up: spare a caller that.
+            connection.execute("SELECT sum(range) FROM range(2) GROUP BY range").fetchnumpy()
             _engines[settings] = connection
         return _engines[settings]
 

@@ -7,11 +7,11 @@ from veloq_mcp.analysis.causes.ledger import WORK_COLUMNS, Ledger
 from veloq_mcp.analysis.causes.steps import Method, Steps, find_steps
 from veloq_mcp.analysis.core.arguments import PageArgs, WindowArgs, parse_sort, sort_field
 from veloq_mcp.analysis.core.context import Context
-from veloq_mcp.analysis.core.intervals import Coverage
 from veloq_mcp.analysis.core.results import Model, Page, known
 from veloq_mcp.analysis.core.scope import Scope
 from veloq_mcp.analysis.core.verb import verb
 from veloq_mcp.arrays import Array, Columns, length, sum_by
+from veloq_mcp.intervals import Coverage
 from veloq_mcp.store.trace import Trace
 from veloq_mcp.text import shorten
 

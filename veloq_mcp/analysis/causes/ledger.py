@@ -5,12 +5,13 @@ from functools import cached_property
 
 import numpy as np
 
+from veloq_mcp import intervals
 from veloq_mcp.analysis.causes.steps import Steps, find_steps
-from veloq_mcp.analysis.core import idle, intervals
+from veloq_mcp.analysis.core import idle
 from veloq_mcp.analysis.core.arguments import WindowArgs
-from veloq_mcp.analysis.core.intervals import Coverage
 from veloq_mcp.analysis.core.scope import Scope
 from veloq_mcp.arrays import Array, Columns, length, select
+from veloq_mcp.intervals import Coverage
 from veloq_mcp.store.schema import Op
 from veloq_mcp.workers import in_threads
 

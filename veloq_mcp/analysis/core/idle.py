@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from veloq_mcp.analysis.core.intervals import Coverage
 from veloq_mcp.analysis.core.results import call_id
 from veloq_mcp.arrays import NONE, Array, Columns, groups, length, look_up, select
+from veloq_mcp.intervals import Coverage
 from veloq_mcp.store import nesting
 from veloq_mcp.store.schema import Closure, Direction, Op, Role
 from veloq_mcp.store.trace import Trace, id_list

@@ -9,13 +9,13 @@ from pydantic import Field
 from veloq_mcp.analysis.causes.iterations import busiest_scope
 from veloq_mcp.analysis.core.arguments import PageArgs, Time, WindowArgs
 from veloq_mcp.analysis.core.context import Context
-from veloq_mcp.analysis.core.intervals import merge
 from veloq_mcp.analysis.core.results import NO_RANGE, Model, Page
 from veloq_mcp.analysis.core.scope import Scope
 from veloq_mcp.analysis.core.verb import verb
 from veloq_mcp.analysis.timeline.buckets import bucket_edges
 from veloq_mcp.arrays import Array, Columns, groups, prefix_sums, select
 from veloq_mcp.errors import VeloqError, closest
+from veloq_mcp.intervals import merge
 from veloq_mcp.store.schema import Op
 from veloq_mcp.store.trace import id_list
 from veloq_mcp.text import duration, percent, shorten

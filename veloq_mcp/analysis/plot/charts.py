@@ -6,11 +6,11 @@ from matplotlib.ticker import MaxNLocator
 
 from veloq_mcp.analysis.causes.ledger import WORK_COLUMNS, Ledger
 from veloq_mcp.analysis.causes.steps import find_steps
-from veloq_mcp.analysis.core.intervals import Coverage
 from veloq_mcp.analysis.core.scope import Scope
 from veloq_mcp.analysis.plot.style import COLOURS, add_legend, new_figure, time_unit
 from veloq_mcp.arrays import length
 from veloq_mcp.errors import VeloqError
+from veloq_mcp.intervals import Coverage
 from veloq_mcp.text import duration, percent
 
 _MOST_BARS = 600

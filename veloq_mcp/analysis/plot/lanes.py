@@ -5,11 +5,11 @@ from matplotlib.axes import Axes
 from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure
 
-from veloq_mcp.analysis.core.intervals import Coverage
 from veloq_mcp.analysis.core.scope import Scope
 from veloq_mcp.analysis.plot.style import COLOURS, add_legend, label, new_figure, time_unit
 from veloq_mcp.arrays import Array, Columns, groups, length, select
 from veloq_mcp.errors import VeloqError
+from veloq_mcp.intervals import Coverage
 from veloq_mcp.store.schema import Op
 from veloq_mcp.text import duration
 

@@ -8,12 +8,12 @@ from pydantic import Field
 from veloq_mcp import limits
 from veloq_mcp.analysis.core.arguments import QueryArgs, Time, parse_sort, sort_field
 from veloq_mcp.analysis.core.context import Context
-from veloq_mcp.analysis.core.intervals import Coverage, summed_before
 from veloq_mcp.analysis.core.results import Model, Page
 from veloq_mcp.analysis.core.scope import Scope
 from veloq_mcp.analysis.core.verb import verb
 from veloq_mcp.arrays import Array, length
 from veloq_mcp.errors import VeloqError
+from veloq_mcp.intervals import Coverage, summed_before
 from veloq_mcp.store.schema import Op
 
 _SORTS = ["start", "busy"]

@@ -2,11 +2,11 @@
 
 from veloq_mcp.analysis.core.arguments import QueryArgs, sort_field
 from veloq_mcp.analysis.core.context import Context
-from veloq_mcp.analysis.core.intervals import peak, union_ns
 from veloq_mcp.analysis.core.results import Model, Page, known, sort_rows
 from veloq_mcp.analysis.core.scope import Scope
 from veloq_mcp.analysis.core.verb import verb
 from veloq_mcp.arrays import Array, Columns, groups, select
+from veloq_mcp.intervals import peak, union_ns
 from veloq_mcp.store.schema import Op
 
 _SORTS = {"device": "device", "union": "union_ns", "overlap": "overlap_ns"}

@@ -5,7 +5,8 @@ from typing import Literal
 import numpy as np
 from pydantic import Field
 
-from veloq_mcp.analysis.core import idle, intervals
+from veloq_mcp import intervals
+from veloq_mcp.analysis.core import idle
 from veloq_mcp.analysis.core.arguments import QueryArgs, Time, parse_sort, sort_field
 from veloq_mcp.analysis.core.context import Context
 from veloq_mcp.analysis.core.results import Model, Page, known, op_id
@@ -78,12 +79,16 @@ def _split(work: Columns, keys: list[str]) -> list[Array]:
     return lanes
 
 
-def _find(scope: Scope, args: GapsArgs) -> Columns:
-    """Names and ranges choose among the real gaps: hiding other work would invent idle time."""
+def _every_gap(scope: Scope, args: GapsArgs) -> Columns:
+    unfiltered = {"window": False, "name": False, "within": False}
+    if args.scope == "device" and scope.pids is None and args.stream is None:
+        return scope.trace.columns(
+            'SELECT start_ns - idle_before_ns AS start, start_ns AS "end", previous_id AS before, '
+            f"id AS after FROM {scope.events('work', **unfiltered)} "
+            f"WHERE idle_before_ns >= {max(args.min_duration, 1)}"
+        )
     keys = _LANES[args.scope]
-    if len(scope.devices) == 1:
-        keys = keys[1:]
-    work = scope.work(", ".join(["id", *keys]), window=False, name=False, within=False)
+    work = scope.work(", ".join(["id", *keys]), **unfiltered)
     parts = [{name: np.empty(0, np.int64) for name in ("start", "end", "before", "after")}]
     for lane in _split(work, keys):
         start, end, ids = (work[column][lane] for column in ("start_ns", "end_ns", "id"))
@@ -91,7 +96,12 @@ def _find(scope: Scope, args: GapsArgs) -> Columns:
         parts.append(
             {"start": end[before], "end": start[after], "before": ids[before], "after": ids[after]}
         )
-    found = concatenate(parts)
+    return concatenate(parts)
+
+
+def _find(scope: Scope, args: GapsArgs) -> Columns:
+    """Names and ranges choose among the real gaps: hiding other work would invent idle time."""
+    found = _every_gap(scope, args)
     keep = np.ones(length(found), bool)
     if scope.start is not None:
         keep &= found["end"] > scope.start

@@ -2,11 +2,11 @@
 
 from veloq_mcp.analysis.core.arguments import QueryArgs, sort_field
 from veloq_mcp.analysis.core.context import Context
-from veloq_mcp.analysis.core.intervals import union_ns
 from veloq_mcp.analysis.core.results import Model, Page, sort_rows
 from veloq_mcp.analysis.core.scope import Scope
 from veloq_mcp.analysis.core.verb import verb
 from veloq_mcp.arrays import groups
+from veloq_mcp.intervals import union_ns
 from veloq_mcp.store import shape
 from veloq_mcp.store.schema import Op
 from veloq_mcp.store.trace import Record

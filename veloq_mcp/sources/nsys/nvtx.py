@@ -44,8 +44,8 @@ def start_reading(export: Export, names: Names) -> Callable[[], list[Columns]]:
     read = export.start_reading(_TABLE, _FIELDS, _RANGE_TYPES, _finish_slice)
 
     def ranges() -> list[Columns]:
-        parts = read()
         domains = _domain_names(export)
+        parts = read()
         last = max((max(p["start_ns"].max(), p["end_ns"].max()) for p in parts), default=0)
         for part in parts:
             _name_ranges(part, export, names)

@@ -19,6 +19,7 @@ from veloq_mcp.arrays import (
     stable_order,
 )
 from veloq_mcp.errors import VeloqError
+from veloq_mcp.intervals import gaps
 from veloq_mcp.job import Progress
 from veloq_mcp.store import schema
 from veloq_mcp.store.attribution import attribute
@@ -94,9 +95,9 @@ def write_timeline(timeline: Timeline, folder: Path, progress: Progress) -> Mani
             pool.submit(write_table, folder, schema.TABLES[name], columns)
             for name, columns in (tables | timeline.extras).items()
         ]
+        written.append(pool.submit(write_table, folder, schema.PATHS, paths))
+        written.append(pool.submit(_write_names, folder, names, ranges))
         write_table(folder, schema.RANGES, ranges | attribute(ranges, ops))
-        write_table(folder, schema.PATHS, paths)
-        _write_names(folder, names, ranges)
         for result in written:
             result.result()
     return manifest
@@ -176,20 +177,21 @@ def _prepare_calls(calls: Columns, names: Names) -> None:
     calls["role"][slow & (calls["role"] == Role.launch)] = Role.slow_launch
 
 
-def _idle_before(ops: Columns) -> Array:
-    idle = np.zeros(length(ops), np.int64)
+def _mark_gaps(ops: Columns) -> None:
+    ops["idle_before_ns"] = np.zeros(length(ops), np.int64)
+    ops["previous_id"] = np.full(length(ops), NONE, np.int32)
     work = np.flatnonzero(ops["kind"] != Op.sync)
     for _, members in groups(ops["device"][work]):
         rows = work[members]
-        reach = np.maximum.accumulate(ops["end_ns"][rows])
-        idle[rows[1:]] = np.maximum(ops["start_ns"][rows[1:]] - reach[:-1], 0)
-    return idle
+        before, after = (rows[side] for side in gaps(ops["start_ns"][rows], ops["end_ns"][rows]))
+        ops["idle_before_ns"][after] = ops["start_ns"][after] - ops["end_ns"][before]
+        ops["previous_id"][after] = before
 
 
 def _prepare_ops(ops: Columns, names: Names) -> None:
     reorder(ops, np.argsort(ops["start_ns"], kind="stable"))
     ops["n"] = _number_within_kind(ops["kind"])
-    ops["idle_before_ns"] = _idle_before(ops)
+    _mark_gaps(ops)
     copies = np.flatnonzero(ops["kind"] == Op.memcpy)
     direction = ops["direction"][copies]
     direction[(direction < 0) | (direction > max(Direction))] = Direction.unknown

@@ -4,8 +4,8 @@ import numpy as np
 
 from veloq_mcp.analysis.causes.findings import Case
 from veloq_mcp.analysis.causes.ledger import Portion
-from veloq_mcp.analysis.core.intervals import Coverage, merge
 from veloq_mcp.arrays import Array, groups
+from veloq_mcp.intervals import Coverage, merge
 from veloq_mcp.store.schema import Direction, HostMemory, Migration, Op
 from veloq_mcp.text import size
 

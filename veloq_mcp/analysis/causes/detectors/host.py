@@ -5,9 +5,9 @@ import numpy as np
 from veloq_mcp.analysis.causes.findings import Case, largest
 from veloq_mcp.analysis.causes.ledger import Portion
 from veloq_mcp.analysis.core import idle
-from veloq_mcp.analysis.core.intervals import Coverage
 from veloq_mcp.analysis.core.results import NextCall
 from veloq_mcp.arrays import Array, groups, select
+from veloq_mcp.intervals import Coverage
 from veloq_mcp.text import counted, duration, percent, shorten
 
 # Some latency between launches is unavoidable.

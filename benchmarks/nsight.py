@@ -29,7 +29,7 @@ QUESTIONS = {
     ),
     "idle gaps": ("gaps", ALL, ["analyze", "-r", "gpu_gaps:gap=1"]),
 }
-REPEATS = 3
+REPEATS = 5
 
 
 async def _six_questions(capture: Path) -> tuple[float, list[float]]:

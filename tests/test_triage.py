@@ -77,6 +77,26 @@ def test_a_gap_is_split_by_what_its_launching_thread_did(call, capture):
     }
 
 
+def test_a_window_counts_the_gaps_at_its_edges_and_prorates_copies(call, capture):
+    main = Thread(Workload())
+    main.kernel("first", MS)
+    main.work(10 * MS)
+    copy = main.copy("HtoD", 4 * MS, 40_000_000)
+    trace = capture(main.workload)
+    answer = call("triage", trace=trace, start=copy.start - 6 * MS, end=copy.start + MS)
+    assert answer["breakdown"][0]["span_ns"] == 7 * MS
+    assert kinds(answer) == ["host_bound", "exposed_copy"]
+    assert "10.0 GB/s" in answer["findings"][1]["summary"]
+    inside_the_gap = call("triage", trace=trace, start="4ms", end="5ms")
+    assert inside_the_gap["breakdown"][0]["parts"] == {"compute": 0, "idle_host": MS}
+    assert call("triage", trace=trace, start="1s")["breakdown"] == []
+
+
+def test_the_slowest_step_shows_a_stall_at_its_start(call, capture):
+    answer = call("recipe_slowest_iteration", trace=capture(programs.planted("slow_iteration", 1)))
+    assert kinds(answer["steps"][1]["result"])[0] == "host_bound"
+
+
 def test_work_already_launched_is_not_blamed_on_the_host(call, capture):
     main = Thread(Workload())
     main.kernel("first", MS)

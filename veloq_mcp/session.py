@@ -70,7 +70,7 @@ class Session:
             try:
                 result = verb.run(Context(self.environment, verb, args, job), args)
                 return result, fit(
-                    to_json(result), limits.RESULT_TOKENS, getattr(args, "offset", 0)
+                    to_json(result), limits.RESULT_TOKENS, getattr(args, "offset", None)
                 )
             except DamagedStoreError as damaged:
                 cache.remove(damaged.store)

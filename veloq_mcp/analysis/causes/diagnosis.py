@@ -12,6 +12,7 @@ from veloq_mcp.store import shape
 from veloq_mcp.store.trace import Trace
 from veloq_mcp.text import duration, percent, shorten
 
+_COPY_KINDS = ("pageable_copy", "exposed_copy", "um_migration")
 _UNEXPLAINED = {
     "idle_unknown": "has no launch call to explain it, or may hide unrecorded work",
     "idle_queued": "passed with work already launched: it waited for another GPU or process, "
@@ -77,43 +78,45 @@ def incomplete(trace: Trace, problems: list[str]) -> list[Finding]:
 def diagnose(scope: Scope, found: list[Ledger] | None = None) -> Diagnosis:
     trace = scope.trace
     found = ledgers(scope) if found is None else found
+    result = _explain(found) if found else _without_gpu_work(scope)
     problems = trace.manifest.warnings()
     if not problems and not trace.shape & {"has_kernels", "has_graph_trace"}:
         problems = [f"It has no kernels, so GPU time is unknown. {shape.explain(['has_kernels'])}"]
-    first = incomplete(trace, problems)
-    notes = [*problems[1:], *trace.manifest.warnings("devices", "graphs")[len(problems) :]]
-    if not found:
-        result = Diagnosis(summary="No GPU work is in scope.", findings=first, notes=notes)
-        for kind in [kind for kind in ("nvtx", "runtime", "osrt") if f"has_{kind}" in trace.shape]:
-            args = {"trace": trace.name, "type": kind} | (
-                {"device": "all"} if scope.devices else {}
-            )
-            result.next.append(NextCall(tool="stats", args=args, why="where host time goes"))
-    else:
-        case = examine(found)
-        ledger = case.ledger
-        computed = ledger.parts()
-        if first and not ledger.computing.any():
-            case.findings = []
-        result = Diagnosis(
-            summary=f"GPU {ledger.device.device} computes for "
-            f"{percent(computed['compute'], ledger.span_ns)} of {duration(ledger.span_ns)}; "
-            + (
-                f"the main cause is {case.findings[0].kind}."
-                if case.findings
-                else "no problem stands out."
-            ),
-            findings=[*first, *case.findings],
-            breakdown=[breakdown_of(each) for each in found],
-            steps=_summarise(ledger.steps),
-            notes=[*notes, *case.notes],
-            host_range=case.host_range,
-        )
-        for part, why in _UNEXPLAINED.items():
-            if case.matters(ns := computed.get(part, 0)):
-                result.notes.append(f"{case.amount(ns)} of idle time {why}.")
-        if not case.findings:
-            result.next = [case.call("stats", "the kernels, by time")]
-    if first:
+        # The copies were measured, but the idle time may be kernels that were not.
+        result.findings = [finding for finding in result.findings if finding.kind in _COPY_KINDS]
+    result.notes = [n for n in [*scope.notes("graphs"), *result.notes] if n not in problems[:1]]
+    if problems:
+        result.findings = [*incomplete(trace, problems), *result.findings]
         result.summary = "The capture is incomplete: GPU time that it lacks is unknown, not idle."
     return result
+
+
+def _without_gpu_work(scope: Scope) -> Diagnosis:
+    same = {"trace": scope.trace.name} | ({"device": "all"} if scope.devices else {})
+    follow_ups = [
+        NextCall(tool="stats", args=same | {"type": kind}, why="where host time goes")
+        for kind in ("nvtx", "runtime", "osrt")
+        if f"has_{kind}" in scope.trace.shape
+    ]
+    return Diagnosis(summary="No GPU work is in scope.", next=follow_ups)
+
+
+def _explain(found: list[Ledger]) -> Diagnosis:
+    case = examine(found)
+    ledger, parts = case.ledger, case.ledger.parts()
+    cause = (
+        f"the main cause is {case.findings[0].kind}" if case.findings else "no problem stands out"
+    )
+    for part, why in _UNEXPLAINED.items():
+        if case.matters(ns := parts.get(part, 0)):
+            case.notes.append(f"{case.amount(ns)} of idle time {why}.")
+    return Diagnosis(
+        summary=f"GPU {ledger.device.device} computes for "
+        f"{percent(parts['compute'], ledger.span_ns)} of {duration(ledger.span_ns)}; {cause}.",
+        findings=case.findings,
+        breakdown=[breakdown_of(each) for each in found],
+        steps=_summarise(ledger.steps),
+        host_range=case.host_range,
+        notes=case.notes,
+        next=[] if case.findings else [case.call("stats", "the kernels, by time")],
+    )

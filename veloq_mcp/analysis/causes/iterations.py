@@ -3,7 +3,7 @@
 import numpy as np
 from pydantic import Field
 
-from veloq_mcp.analysis.causes.ledger import WORK_COLUMNS, Ledger
+from veloq_mcp.analysis.causes.ledger import Ledger, load_work
 from veloq_mcp.analysis.causes.steps import Method, Steps, find_steps
 from veloq_mcp.analysis.core.arguments import PageArgs, WindowArgs, parse_sort, sort_field
 from veloq_mcp.analysis.core.context import Context
@@ -81,7 +81,7 @@ def iterations(ctx: Context, args: IterationsArgs) -> IterationsResult:
     and what differs in the slowest."""
     scope = busiest_scope(ctx, args)
     key, descending = parse_sort(args.sort, _SORTS)
-    work = scope.work(WORK_COLUMNS, name=False)
+    work = load_work(scope)
     if not (steps := find_steps(scope, work, args.name)):
         note = "No repeating step was found. Put a range around each, or give `name`."
         return IterationsResult.of([], 0, args, notes=[*scope.notes(), note])

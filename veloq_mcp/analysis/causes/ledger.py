@@ -10,18 +10,44 @@ from veloq_mcp.analysis.causes.steps import Steps, find_steps
 from veloq_mcp.analysis.core import idle
 from veloq_mcp.analysis.core.arguments import WindowArgs
 from veloq_mcp.analysis.core.scope import Scope
-from veloq_mcp.arrays import Array, Columns, length, select
+from veloq_mcp.arrays import Array, Columns, concatenate, length, select
 from veloq_mcp.intervals import Coverage
 from veloq_mcp.store.schema import Op
 from veloq_mcp.workers import in_threads
 
-WORK_COLUMNS = (
-    f"id, n, name_id, demangled_id, pid, stream, communication, host_memory, migration, bytes, "
+_WORK_COLUMNS = (
+    f"id, n, name_id, demangled_id, pid, stream, communication, host_memory, migration, "
     f"replay_id, graph_id, {idle.NEIGHBOUR_COLUMNS}, "
     "least(grid_x::DOUBLE * grid_y * grid_z, 2147483647)::INTEGER AS blocks"
 )
 _EARLY_SHARE = 0.2
 _LOAD_NS = 100_000
+
+
+def load_work(scope: Scope) -> Columns:
+    """One GPU's work. Where the window opens or closes in a gap, the operation beyond that edge
+    stands on it with no length, so that the gap is still counted and explained."""
+    parts = [scope.work(f"{scope.clipped_bytes} AS bytes, {_WORK_COLUMNS}", name=False)]
+    everything = scope.events("work", window=False, name=False)
+    for edge, beyond, nearest, place in (
+        (scope.start, "end_ns <=", "end_ns DESC", 0),
+        (scope.end, "start_ns >=", "start_ns", 2),
+    ):
+        if edge is not None:
+            neighbour = scope.trace.columns(
+                f"SELECT {edge}::BIGINT AS start_ns, {edge}::BIGINT AS end_ns, "
+                f"-1::BIGINT AS bytes, {_WORK_COLUMNS} FROM (SELECT * FROM {everything} "
+                f"WHERE {beyond} {edge} ORDER BY {nearest}, id LIMIT 1)"
+            )
+            parts.insert(place, neighbour)
+    if len(parts) == 1:
+        return parts[0]
+    work = concatenate(parts)
+    return (
+        work
+        if length(work) > 1 or (work["end_ns"] > work["start_ns"]).any()
+        else select(work, slice(0))
+    )
 
 
 @dataclass
@@ -139,7 +165,7 @@ def ledgers(scope: Scope) -> list[Ledger]:
     def of_device(device: int) -> Ledger | None:
         own = WindowArgs(device=device, **scope.args.given("process", "start", "end"))
         narrowed = Scope(scope.trace, own, scope.rank)
-        if not length(work := narrowed.work(WORK_COLUMNS)):
+        if not length(work := load_work(narrowed)):
             return None
         ledger = Ledger(narrowed, work)
         _ = ledger.warm_up_end  # Finding the steps is a third of the work: do it in parallel too.

@@ -145,7 +145,9 @@ def _diff_runs(
         summary += f" is within noise, but {decider} changed by {row.change or 0:+.1%}"
         change = (row.delta_ns or 0) / wall[0]
         notes.append("`change` is that kernel's change as a share of the wall time.")
-    elif verdict != "no_change" and deltas["part"]:
+    elif verdict == "no_change":
+        summary += f", within the noise of {comparison.noise:.1%}"
+    elif deltas["part"]:
         top = deltas["part"][0]
         summary += (
             f", mostly {top.name} ({duration(top.before_ns or 0)} to {duration(top.after_ns or 0)})"

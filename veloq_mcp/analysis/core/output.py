@@ -42,7 +42,8 @@ def _compact(value: Any) -> Any:
 def to_json(result: Result) -> Json:
     fields: Json = result.model_dump(warnings=False, serialize_as_any=True)
     fields |= {"notes": list(dict.fromkeys(fields.pop("notes"))), "next": fields.pop("next")[:3]}
-    compact: Json = _compact(fields)
+    leading = {key: fields[key] for key in ("verdict", "summary") if key in fields}
+    compact: Json = _compact(leading | fields)
     return compact
 
 
@@ -62,7 +63,7 @@ def _slots(value: Any) -> Iterator[tuple[Any, Any]]:
                 yield from _slots(value[key])
 
 
-def fit(payload: Json, budget: int, offset: int = 0) -> Json:
+def fit(payload: Json, budget: int, offset: int | None) -> Json:
     """Cut rows until the answer fits; if one row is too much, cut its longest parts."""
     if len(dumps(payload).encode()) <= budget or estimate_tokens(payload) <= budget:
         return payload
@@ -74,7 +75,9 @@ def fit(payload: Json, budget: int, offset: int = 0) -> Json:
         while count < len(rows) and (room := room - estimate_tokens(rows[count]) - 1) > 0:
             count += 1
         count = max(count, 1)
-        payload |= {"rows": rows[:count], "next_offset": offset + count}
+        payload["rows"] = rows[:count]
+        if offset is not None:
+            payload["next_offset"] = offset + count
         notes = [*notes, f"Cut to {count} of the {len(rows)} rows asked for, to stay small."]
     if estimate_tokens(payload) > budget:
         notes = [*notes, "Long texts and lists were cut, to stay small."]

@@ -126,6 +126,14 @@ class Scope:
     def clipped_end(self) -> str:
         return "end_ns" if self.end is None else f"least(end_ns, {self.end})"
 
+    @property
+    def clipped_bytes(self) -> str:
+        """Prorated with the time, or a window would inflate rates."""
+        if self.start is None and self.end is None:
+            return "bytes"
+        share = f"({self.clipped_end} - {self.clipped_start}) / (end_ns - start_ns)"
+        return f"if(bytes > 0 AND end_ns > start_ns, round(bytes * ({share}))::BIGINT, bytes)"
+
     def place(self, *, host: bool) -> str:
         """Process and device. Host events of a device are those of its processes, less the
         threads that drive only other devices."""

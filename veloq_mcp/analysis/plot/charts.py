@@ -4,7 +4,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from veloq_mcp.analysis.causes.ledger import WORK_COLUMNS, Ledger
+from veloq_mcp.analysis.causes.ledger import Ledger, load_work
 from veloq_mcp.analysis.causes.steps import find_steps
 from veloq_mcp.analysis.core.scope import Scope
 from veloq_mcp.analysis.plot.style import COLOURS, add_legend, new_figure, time_unit
@@ -44,7 +44,7 @@ def draw_breakdown(scope: Scope, ledgers: list[Ledger]) -> tuple[Figure, str]:
 
 
 def draw_steps(scope: Scope) -> tuple[Figure, str]:
-    work = scope.work(WORK_COLUMNS)
+    work = load_work(scope)
     if not (steps := find_steps(scope, work)):
         raise VeloqError("not_found", "No repeating step was found. Put a range around each.")
     total = steps.durations

@@ -177,11 +177,7 @@ def _query(scope: Scope, args: StatsArgs) -> tuple[str, list[str]]:
             name = "NULL"
     moved = "NULL::BIGINT"
     if args.type in ("memcpy", "memset", "mpi"):
-        # Bytes are prorated with the clipped time, or a window would inflate the rate.
-        moved = (
-            "if(ns = end_ns - start_ns, bytes, round(bytes * (ns / (end_ns - start_ns)))::BIGINT)"
-        )
-        moved = f"if(bytes >= 0, {moved}, NULL)"
+        moved = f"if(bytes >= 0, {scope.clipped_bytes}, NULL)"
     number = "id" if args.type in ("nvtx", "graph") else "n"
     unowned = {"path_key": "path_key < 0", "leaf": "leaf IS NULL"}
     outside = next((test for key, test in unowned.items() if key in keys), "false")

@@ -7,11 +7,15 @@ import sys
 
 import anyio
 import pytest
+from mcp import Client
 
 from examples.workload import training, write_nsys
 from tests.programs import two_graphs
 from tests.support import ROOT, VELOQ, ask, connect, output_of, real
 from tests.writers import write_triton
+from veloq_mcp import Session, limits
+from veloq_mcp.server.app import build_server
+from veloq_mcp.server.gating import Gate
 from veloq_mcp.server.prompts import INSTRUCTIONS
 
 pytestmark = pytest.mark.anyio
@@ -120,6 +124,26 @@ async def test_32_calls_at_once_on_several_captures(tmp_path):
         for index in range(32):
             group.start_soon(one, index % 4 + 1)
     assert totals == [9_500_000] * 32
+
+
+async def test_calls_beyond_the_queue_are_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "RUNNING_CALLS", 1)
+    monkeypatch.setattr(limits, "WAITING_CALLS", 2)
+    session = Session(write_nsys(training(1), tmp_path / "t"))
+    verbs = list(session.environment.verbs.values())
+    answers = []
+    async with (
+        Client(build_server(session, Gate(session.environment.workspace), verbs)) as client,
+        anyio.create_task_group() as group,
+    ):
+
+        async def one():
+            answers.append(await ask(client, "sql", query="SELECT 1 AS n"))
+
+        for _ in range(6):
+            group.start_soon(one)
+    codes = [answer["error"]["code"] for answer in answers if "error" in answer]
+    assert codes == ["too_large"] * 3
 
 
 def test_only_protocol_reaches_stdout(tmp_path):

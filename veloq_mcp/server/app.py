@@ -34,6 +34,7 @@ class _Handlers:
         self._offered = {verb.name: verb for verb in offered}
         self._listed: list[types.Tool] | None = None
         self._limiter = anyio.CapacityLimiter(limits.RUNNING_CALLS)
+        self._open_calls = 0
 
     def _declare(self) -> list[types.Tool]:
         return [
@@ -68,8 +69,9 @@ class _Handlers:
                 anyio.from_thread.run(request.session.report_progress, reported, 1.0, message)
 
         job = Job(progress)
+        self._open_calls += 1
         try:
-            if self._limiter.statistics().tasks_waiting >= limits.WAITING_CALLS:
+            if self._open_calls > limits.RUNNING_CALLS + limits.WAITING_CALLS:
                 raise VeloqError("too_large", "Too many calls are waiting. Let some finish first.")
             return await anyio.to_thread.run_sync(
                 self._answer, params, job, abandon_on_cancel=True, limiter=self._limiter
@@ -79,6 +81,7 @@ class _Handlers:
             self._drop_unoffered(failure["error"])
             return types.CallToolResult(content=[_text(failure)], is_error=True)
         finally:
+            self._open_calls -= 1
             job.cancel()
 
     def _answer(self, params: types.CallToolRequestParams, job: Job) -> types.CallToolResult:

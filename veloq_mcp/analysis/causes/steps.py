@@ -59,7 +59,9 @@ class Steps:
     def outliers(self) -> Array:
         """Slow steps after warm-up, if rare. Frequent ones are how the program runs."""
         slow = np.flatnonzero(self._slow[self.warm_up :]) + self.warm_up
-        return slow if len(slow) <= max(len(self.durations) // 10, 1) else slow[:0]
+        count = len(self.durations)
+        # With only a few steps there is no usual one to stand out from.
+        return slow if count >= 5 and len(slow) <= max(count // 10, 1) else slow[:0]
 
     @cached_property
     def steady(self) -> Array:

@@ -1,78 +1,23 @@
 """`diff`: did the change help?"""
 
 from functools import partial
-from typing import Literal
 
-from pydantic import Field
-
-from veloq_mcp.analysis.compare.judge import Comparison, Verdict, compare, judge
+from veloq_mcp.analysis.compare.judge import Comparison, compare, judge
+from veloq_mcp.analysis.compare.launches import diff_launches
+from veloq_mcp.analysis.compare.models import Delta, DiffArgs, DiffResult, incomparable
 from veloq_mcp.analysis.compare.profile import Cost, Profile, profiles
 from veloq_mcp.analysis.core import members
-from veloq_mcp.analysis.core.arguments import DeviceArgs, DeviceChoice, PageArgs
+from veloq_mcp.analysis.core.arguments import DeviceArgs
 from veloq_mcp.analysis.core.context import Context
-from veloq_mcp.analysis.core.results import Model, Page
 from veloq_mcp.analysis.core.verb import verb
-from veloq_mcp.analysis.ncu.launches import describe_launch
-from veloq_mcp.analysis.ncu.report import DURATION, find_launch, metrics_of, number
 from veloq_mcp.errors import VeloqError
 from veloq_mcp.store.trace import Trace
 from veloq_mcp.text import duration
 
 _OTHERS_SHOWN = 3
 _NAMES_SHOWN = 5
-_NCU_NOISE = 0.02
-_NCU_COMPARED = (
-    r"^(sm|gpu|dram|lts|l1tex)__\w*throughput\.avg\.pct_of_peak_sustained_elapsed$|excessive$"
-    r"|^dram__bytes_(read|write)\.sum$|^smsp__inst_executed\.sum$|bank_conflicts.*shared\.sum$"
-    r"|^sm__warps_active.*pct|^launch__(registers_per_thread|shared_mem_per_block|grid_size)$"
-    r"|__t_sector_hit_rate\.pct$|^gpu__time_duration\.sum$|^launch__(grid|block)_dim"
-)
 
 Side = dict[tuple[int | None, int], Profile]
-
-
-class DiffArgs(PageArgs):
-    before: str = Field(description="capture, folder or glob")
-    after: str = Field(description="the same, after the change")
-    by: Literal["kernel", "range", "api", "part"] = Field("kernel", description="what rows hold")
-    device: DeviceChoice | None = Field(None, description="default: the slowest")
-    rank: int | None = Field(None, description="one rank of a job")
-    before_row_id: str | None = Field(None, description="ncu: launch:0")
-    after_row_id: str | None = Field(None, description="ncu: default the longest")
-
-
-class Delta(Model):
-    name: str
-    before_ns: int | None = None
-    after_ns: int | None = None
-    delta_ns: int | None = None
-    before: int | float | None = None
-    after: int | float | None = None
-    change: float | None
-    before_count: float | None = None
-    after_count: float | None = None
-
-
-class DiffResult(Page[Delta]):
-    verdict: Verdict
-    summary: str
-    per: str | None = None
-    before_ns: int | None = None
-    after_ns: int | None = None
-    change: float | None = None
-    speedup: float | None = None
-    noise: float | None = None
-    device: int | None = None
-    rank: int | None = None
-    parts: list[Delta] = []
-    ranges: list[Delta] = []
-    api_calls: list[Delta] = []
-    new_kernels: list[str] = []
-    vanished_kernels: list[str] = []
-
-
-def _incomparable(args: DiffArgs, why: str, notes: list[str]) -> DiffResult:
-    return DiffResult.of([], 0, args, verdict="incomparable", summary=why, notes=notes)
 
 
 @verb("has_timeline|has_ncu", positional=("before", "after"))
@@ -85,17 +30,17 @@ def diff(ctx: Context, args: DiffArgs) -> DiffResult:
         ctx.require(trace, ctx.verb.shape)
     reports = [trace for trace in traces if trace and "has_ncu" in trace.shape]
     if len(reports) == 2:
-        return _diff_launches(args, *reports)
+        return diff_launches(args, *reports)
     if reports:
         why = "Nsight Compute fixes clocks and flushes caches: its times are not a timeline's."
-        return _incomparable(args, why, [])
+        return incomparable(args, why, [])
     if args.before_row_id or args.after_row_id:
         raise VeloqError("bad_argument", "Row ids pick launches of Nsight Compute reports.")
     notes: list[str] = []
     before, after = (_load(ctx, args, *side, notes) for side in zip(names, traces, strict=True))
     for name, side in zip(names, (before, after), strict=True):
         if not side:
-            return _incomparable(args, f"{name} has no kernels, so its GPU time is unknown.", notes)
+            return incomparable(args, f"{name} has no kernels, so its GPU time is unknown.", notes)
     return _diff_runs(ctx, args, before, after, notes)
 
 
@@ -119,7 +64,7 @@ def _diff_runs(
         notes.append(f"Before used {len(before)} GPUs and after {len(after)}; times are per GPU.")
     compared = [(a, b, c) for a, b in keys if (c := compare(before[a], after[b]))]
     if not compared:
-        return _incomparable(args, "The runs share no kernel, range or step.", notes)
+        return incomparable(args, "The runs share no kernel, range or step.", notes)
 
     def weight(pair: tuple[object, object, Comparison]) -> tuple[float, float]:
         # Ranks in lock step take equally long; the one to show is the one whose own work moved.
@@ -200,48 +145,3 @@ def _deltas(comparison: Comparison, by: str) -> list[Delta]:
             )
         )
     return sorted((row for row in rows if row.delta_ns), key=lambda row: -abs(row.delta_ns or 0))
-
-
-def _diff_launches(args: DiffArgs, *reports: Trace) -> DiffResult:
-    launches = [
-        find_launch(report, row_id)
-        for report, row_id in zip(reports, (args.before_row_id, args.after_row_id), strict=True)
-    ]
-    old, new = (
-        metrics_of(report, [launch["id"]], _NCU_COMPARED)[launch["id"]]
-        for report, launch in zip(reports, launches, strict=True)
-    )
-    notes = [warning for report in reports for warning in report.manifest.warnings()]
-    if not old.get(DURATION) or not new.get(DURATION):
-        return _incomparable(args, f"A launch lacks {DURATION}.", notes)
-    first, second = (describe_launch(*pair) for pair in zip(launches, (old, new), strict=True))
-    if (first.grid, first.block) != (second.grid, second.block):
-        notes.append("The launch shapes differ, so the work may too.")
-    gpu = "SELECT min(text) FROM {} WHERE name = 'device__attribute_display_name'"
-    if len(gpus := {report.value(gpu.format(report["ncu_metrics"])) for report in reports}) > 1:
-        notes.append(f"The GPUs differ: {' and '.join(sorted(map(str, gpus)))}.")
-    rows = [
-        Delta(name=k, before=number(v), after=number(new[k]), change=new[k] / v - 1 if v else None)
-        for k, v in sorted(old.items())
-        if new.get(k, v) != v and k != DURATION
-    ]
-    rows.sort(
-        key=lambda row: (
-            -abs(old[row.name] - new[row.name]) / max(abs(old[row.name]), abs(new[row.name]))
-        )
-    )
-    change = new[DURATION] / old[DURATION] - 1
-    return DiffResult.of_all(
-        rows,
-        args,
-        verdict="no_change" if abs(change) <= _NCU_NOISE else "slower" if change > 0 else "faster",
-        summary=f"{first.name} ({first.row_id}) takes {duration(old[DURATION])}, {second.name} "
-        f"({second.row_id}) {duration(new[DURATION])} ({change:+.1%}).",
-        per="launch",
-        before_ns=first.duration_ns,
-        after_ns=second.duration_ns,
-        change=change,
-        speedup=old[DURATION] / new[DURATION],
-        noise=_NCU_NOISE,
-        notes=notes,
-    )

@@ -13,6 +13,7 @@ from veloq_mcp.analysis.core.verb import verb
 from veloq_mcp.errors import VeloqError
 from veloq_mcp.store.trace import Trace
 from veloq_mcp.text import duration
+from veloq_mcp.workspace import Listing
 
 _OTHERS_SHOWN = 3
 _NAMES_SHOWN = 5
@@ -25,10 +26,11 @@ def diff(ctx: Context, args: DiffArgs) -> DiffResult:
     """Compare two runs per step, or two ncu launches. Verdict: faster, slower, no_change or
     incomparable, against noise; with changes by kernel, range, API call and breakdown part."""
     names = (args.before, args.after)
-    traces = [None if ctx.workspace.members(name) else ctx.open(name) for name in names]
-    for trace in filter(None, traces):
+    sources = [ctx.workspace.members(name) or ctx.open(name) for name in names]
+    traces = [source for source in sources if isinstance(source, Trace)]
+    for trace in traces:
         ctx.require(trace, ctx.verb.shape)
-    reports = [trace for trace in traces if trace and "has_ncu" in trace.shape]
+    reports = [trace for trace in traces if "has_ncu" in trace.shape]
     if len(reports) == 2:
         return diff_launches(args, *reports)
     if reports:
@@ -37,20 +39,21 @@ def diff(ctx: Context, args: DiffArgs) -> DiffResult:
     if args.before_row_id or args.after_row_id:
         raise VeloqError("bad_argument", "Row ids pick launches of Nsight Compute reports.")
     notes: list[str] = []
-    before, after = (_load(ctx, args, *side, notes) for side in zip(names, traces, strict=True))
+    before, after = (_load(ctx, args, *side, notes) for side in zip(names, sources, strict=True))
     for name, side in zip(names, (before, after), strict=True):
         if not side:
             return incomparable(args, f"{name} has no kernels, so its GPU time is unknown.", notes)
     return _diff_runs(ctx, args, before, after, notes)
 
 
-def _load(ctx: Context, args: DiffArgs, name: str, trace: Trace | None, notes: list[str]) -> Side:
+def _load(
+    ctx: Context, args: DiffArgs, name: str, source: Trace | Listing, notes: list[str]
+) -> Side:
     summarise = partial(profiles, DeviceArgs(**args.given("device")))
-    if trace:
-        notes += [f"{name}: {warning}" for warning in trace.manifest.warnings()]
-        return {(None, profile.device): profile for profile in summarise(trace, args.rank)}
-    listing = ctx.workspace.members(name) or ctx.workspace.listing()
-    job = members.gather(listing, summarise, ctx.job, ctx.environment.cluster)
+    if isinstance(source, Trace):
+        notes += [f"{name}: {warning}" for warning in source.manifest.warnings()]
+        return {(None, profile.device): profile for profile in summarise(source, args.rank)}
+    job = members.gather(source, summarise, ctx.job, ctx.environment.cluster)
     notes += [f"{name}: {note}" for note in job.notes]
     chosen = job.members if args.rank is None else [job.rank(args.rank)]
     return {(m.rank, i): profile for m in chosen for i, profile in enumerate(m.summary)}

@@ -62,7 +62,7 @@ def sql_largest(trace: Trace, value: str, number: str) -> str:
     rows = max(manifest.counts.values())
     # Both go into one integer, since comparing pairs is several times slower.
     fits = max(span, sum(device.work_ns for device in manifest.devices)) * rows < 2**62
-    return f"arg_max({number}, {value}::{'BIGINT' if fits else 'HUGEINT'} * {rows} - {number})"
+    return f"arg_max({number}, ({value})::{'BIGINT' if fits else 'HUGEINT'} * {rows} - {number})"
 
 
 def sort_rows(rows: Sequence[Row], sort: str | None, fields: Mapping[str, str]) -> list[Row]:

@@ -4,7 +4,7 @@ import numpy as np
 
 from veloq_mcp.analysis.core.arguments import WindowArgs
 from veloq_mcp.analysis.core.context import Context
-from veloq_mcp.analysis.core.results import Model, Page
+from veloq_mcp.analysis.core.results import Model, Page, sql_largest
 from veloq_mcp.analysis.core.scope import Scope
 from veloq_mcp.analysis.core.verb import verb
 from veloq_mcp.arrays import groups, select
@@ -102,7 +102,8 @@ def unified_memory(ctx: Context, args: WindowArgs) -> UnifiedMemoryResult:
     records = trace.rows(
         f"""SELECT device, direction, migration, count(*) AS count,
                    sum(greatest(bytes, 0)) AS bytes,
-                   sum(end_ns - start_ns) AS total_ns, arg_max(n, (end_ns - start_ns, -n)) AS n
+                   sum(end_ns - start_ns) AS total_ns,
+                   {sql_largest(trace, "end_ns - start_ns", "n")} AS n
             FROM {scope.events("memcpy")} WHERE direction >= {Direction.unified_HtoD}
             GROUP BY 1, 2, 3 ORDER BY total_ns DESC, 1, 2, 3"""
     )

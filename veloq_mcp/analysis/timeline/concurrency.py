@@ -67,7 +67,7 @@ def _device(device: int, work: Columns) -> DeviceOverlap:
     def union(these: Array) -> int:
         return union_ns(start[these], end[these])
 
-    processes = list(groups(work["pid"] - work["pid"].min()))
+    processes = list(groups(work["pid"]))
     streams = [
         StreamOverlap(
             stream=known(stream),

@@ -4,7 +4,7 @@ from pydantic import Field
 
 from veloq_mcp.analysis.core.arguments import QueryArgs, sort_field, sql_order
 from veloq_mcp.analysis.core.context import Context
-from veloq_mcp.analysis.core.results import Model, Page, call_id, op_id
+from veloq_mcp.analysis.core.results import Model, Page, call_id, op_id, sql_largest
 from veloq_mcp.analysis.core.scope import SHAPE_OF_TYPE, Scope
 from veloq_mcp.analysis.core.verb import verb
 from veloq_mcp.store.trace import Record, Trace, id_list
@@ -89,7 +89,7 @@ def heaviest_nodes(trace: Trace, replays: list[Record], most: int) -> dict[int, 
         return {}
     records = trace.rows(
         f"""SELECT replay_id, kind, name_id, count(*) AS count, sum(end_ns - start_ns) AS sum_ns,
-                   arg_max(n, (end_ns - start_ns, -n)) AS n
+                   {sql_largest(trace, "end_ns - start_ns", "n")} AS n
             FROM {trace["gpu_ops"]} WHERE replay_id IN {id_list(walls)} GROUP BY 1, 2, 3
             ORDER BY sum_ns DESC, name_id"""
     )
